@@ -1,0 +1,112 @@
+"""A framework-neutral graph: what the canvas draws and what a plan's rules match."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import networkx as nx
+
+Stage = Literal["aten", "quantized", "edge"]
+NodeKind = Literal["input", "op", "quantize", "dequantize", "output"]
+
+
+@dataclass(frozen=True, slots=True)
+class QParams:
+    """How integers stand for reals: `real = scale * (integer - zero_point)`.
+
+    There is one scale, or one for each slice along `axis`, or none if the runtime chooses it.
+    """
+
+    dtype: str
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    qmin: int
+    qmax: int
+    axis: int | None = None
+
+    @property
+    def dynamic(self) -> bool:
+        return not self.scales
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """A dynamic size is a string such as `"s0"`; `nbytes` counts it at the example's size."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleCall:
+    """A module that was running when an op was traced. A reused module has several calls."""
+
+    path: str
+    type: str
+    call: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """One op, input or output. Weights are not nodes: they are listed on the ops that read them."""
+
+    name: str
+    kind: NodeKind
+    op: str = ""
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[Tensor, ...] = ()
+    weights: tuple[Tensor, ...] = ()
+    arguments: tuple[tuple[str, str], ...] = ()
+    """The arguments that are not tensors, as (name, text)."""
+    scope: tuple[ModuleCall, ...] = ()
+    """Outermost first, without the model itself."""
+    source: str | None = None
+    """`file.py:line`, without folders."""
+    macs: int = 0
+    origin: str | None = None
+    """The ATen node that this one came from. For q/dq nodes, the one that made their tensor."""
+    qparams: QParams | None = None
+    """Set on q/dq nodes."""
+    delegate: int | None = None
+    """In the Edge graph, the index in `Result.delegates` of the delegate that holds the node."""
+
+    @property
+    def module(self) -> str:
+        return self.scope[-1].path if self.scope else ""
+
+
+class Graph:
+    """Nodes by name, each after the nodes that it reads."""
+
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.nodes: Mapping[str, Node] = {node.name: node for node in nodes}
+
+    @cached_property
+    def ops(self) -> tuple[Node, ...]:
+        """The nodes that a plan places: all but inputs and outputs."""
+        return tuple(node for node in self.nodes.values() if node.kind not in ("input", "output"))
+
+    @cached_property
+    def modules(self) -> Mapping[str, frozenset[str]]:
+        """For each module path, the ops in that module and below it."""
+        members: dict[str, set[str]] = {}
+        for node in self.ops:
+            for path in {path for call in node.scope for path in _lineage(call.path)}:
+                members.setdefault(path, set()).add(node.name)
+        return {path: frozenset(members[path]) for path in sorted(members)}
+
+    @cached_property
+    def dag(self) -> nx.DiGraph:
+        dag = nx.DiGraph()
+        dag.add_nodes_from(self.nodes)
+        dag.add_edges_from((src, node.name) for node in self.nodes.values() for src in node.inputs)
+        return dag
+
+
+def _lineage(path: str) -> list[str]:
+    """A path and its parents. A `ModuleList` is never called, so no scope names it."""
+    parts = path.split(".")
+    return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]

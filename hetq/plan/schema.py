@@ -1,0 +1,115 @@
+"""The plan's schema."""
+
+import json
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
+
+from hetq.errors import InputError, nearest
+
+PORTABLE = "portable"
+"""Where an op runs when no target takes it: ExecuTorch's own CPU kernels."""
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Target(_Strict):
+    """A backend with options and a quantization scheme."""
+
+    backend: str
+    options: dict[str, JsonValue] = {}
+    quantization: str | None = None
+    """One of the backend's schemes. Left out, its first."""
+
+    @field_validator("backend", "quantization")
+    @classmethod
+    def _lower_case(cls, name: str | None) -> str | None:
+        return name and name.strip().lower()
+
+
+class Rule(_Strict):
+    """Puts on `target` the ops that match every kind of selector that is given."""
+
+    target: str
+    modules: tuple[str, ...] = ()
+    """Module paths, with all below them, or globs."""
+    nodes: tuple[str, ...] = ()
+    """ATen node names."""
+    ops: tuple[str, ...] = ()
+    """Operator names: `conv2d`, `aten.conv2d` or `aten.conv2d.default`."""
+
+    @model_validator(mode="after")
+    def _selects(self) -> Self:
+        if not (self.modules or self.nodes or self.ops):
+            raise ValueError("a rule needs modules, nodes or ops")
+        return self
+
+
+class Require(_Strict):
+    """What a build must meet."""
+
+    min_sqnr_db: float | None = None
+
+
+class Plan(_Strict):
+    """Targets, plus rules that put ops on them. The last matching rule wins."""
+
+    version: Literal[1] = 1
+    targets: dict[str, Target] = Field(min_length=1)
+    default: str
+    """The target of ops that no rule matches, and of ops that their own target rejects."""
+    rules: tuple[Rule, ...] = ()
+    require: Require = Require()
+
+    @model_validator(mode="after")
+    def _names_resolve(self) -> Self:
+        if "" in self.targets:
+            raise ValueError("a target needs a name")
+        if PORTABLE in self.targets and self.targets[PORTABLE].backend != PORTABLE:
+            raise ValueError(f"the target name {PORTABLE!r} is kept for the portable backend")
+        uses = {f"rules[{index}]": rule.target for index, rule in enumerate(self.rules)}
+        for place, name in {"default": self.default, **uses}.items():
+            if name not in self.targets:
+                raise ValueError(f"{place}: unknown target {name!r}. {nearest(name, self.targets)}")
+        return self
+
+    def target(self, name: str) -> Target:
+        if name not in self.targets:
+            raise InputError(f"Unknown target {name!r}. {nearest(name, self.targets)}")
+        return self.targets[name]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": self.version, **self.model_dump(mode="json", exclude_defaults=True)}
+
+    def to_json(self) -> str:
+        """One target or rule on each line, so that an edit is a one-line diff."""
+
+        def compact(value: Any) -> str:
+            return json.dumps(value, ensure_ascii=False)
+
+        def section(key: str, value: Any) -> str:
+            if key == "targets":
+                lines = [f"    {compact(name)}: {compact(entry)}" for name, entry in value.items()]
+                return "{\n" + ",\n".join(lines) + "\n  }"
+            if key == "rules":
+                return "[\n" + ",\n".join(f"    {compact(rule)}" for rule in value) + "\n  ]"
+            return compact(value)
+
+        sections = [f'  "{key}": {section(key, value)}' for key, value in self.to_dict().items()]
+        return "{\n" + ",\n".join(sections) + "\n}\n"
+
+
+STARTER_PLAN = Plan(
+    targets={
+        "npu_a": Target(backend="ethos-u", options={"target": "ethos-u85-256"}, quantization="int8"),
+        "npu_b": Target(backend="tosa", quantization="int8"),
+        "cpu": Target(backend="xnnpack", quantization="int8"),
+        "cpu_float": Target(backend="xnnpack", quantization="none"),
+    },
+    default="cpu",
+)
+"""The plan of a model that is opened without one."""

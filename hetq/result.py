@@ -1,0 +1,165 @@
+"""What hetq knows about a plan: the values that the GUI, the CLI and the report all show."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from hetq.graph.model import QParams
+from hetq.plan import Plan
+
+State = Literal["predicted", "confirmed", "verified"]
+Severity = Literal["error", "warning", "info"]
+BoundaryKind = Literal["float", "direct", "requantize"]
+Evidence = Literal["runtime", "reference", "simulated"]
+"""Where a figure came from, most trustworthy first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where one op of the user's graph was asked to run, and where it does."""
+
+    name: str
+    module: str
+    op: str
+    requested: str
+    actual: str
+    """A target's name, or `"portable"`."""
+    reason: str | None = None
+    """Why `actual` is not `requested`, or why part of the op is left on portable kernels."""
+    confirmed: bool = False
+    """Whether a real lowering said so, and not a prediction."""
+    delegate: int | None = None
+    """An index into `Result.delegates`."""
+    qparams: QParams | None = None
+    """Of the op's output, where it is quantized and they are known."""
+    input_qparams: Mapping[str, QParams] = field(default_factory=dict)
+    """By the name of the node or the weight that the op reads."""
+
+
+@dataclass(frozen=True, slots=True)
+class Delegate:
+    target: str
+    nodes: tuple[str, ...]
+    nbytes: int | None = None
+    """The size of the compiled bytes and weights, once lowered."""
+
+
+@dataclass(frozen=True, slots=True)
+class Boundary:
+    """A tensor that passes from one region to another."""
+
+    tensor: str
+    """The ATen node that makes it."""
+    source: str
+    destination: str
+    consumers: tuple[str, ...]
+    kind: BoundaryKind
+    nbytes: int
+    """Per inference, at the example's size."""
+    source_qparams: QParams | None = None
+    destination_qparams: QParams | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Fix:
+    """A change that answers a finding: apply it with `Project.edit(fix.plan)`."""
+
+    label: str
+    plan: Plan
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """Something wrong or wasteful."""
+
+    severity: Severity
+    kind: str
+    nodes: tuple[str, ...]
+    message: str
+    source: str | None = None
+    """The source line of the first node."""
+    detail: str | None = None
+    """The backend's own words."""
+    fixes: tuple[Fix, ...] = ()
+    reproducible: bool = False
+    """Whether `Project.reproducer` can make a stand-alone reproducer of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Accuracy:
+    """The compiled program against the float model."""
+
+    sqnr_db: float
+    """Of the worst output."""
+    measured_on: Evidence
+    samples: int
+    held_out: bool
+    """Whether the samples were apart from those that calibrated the model."""
+    outputs_db: tuple[float, ...] = ()
+    top1_agreement: float | None = None
+    top1: float | None = None
+    float_top1: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class NodeError:
+    """Simulated SQNR at an op's output: from float inputs (`added`), and in the whole model."""
+
+    added_db: float
+    so_far_db: float
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    """Counts of a tensor's values in equal bins from `low` to `high`."""
+
+    low: float
+    high: float
+    counts: tuple[float, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Preview:
+    """What one target would do with a selection, from the verdicts known so far."""
+
+    taken: int
+    unknown: int
+    rejected: Mapping[str, str]
+    """The reason, by node."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """All that is known of one plan. `to_dict()` is the report."""
+
+    plan: Plan
+    state: State
+    nodes: Mapping[str, Placement]
+    delegates: tuple[Delegate, ...]
+    """In running order."""
+    boundaries: tuple[Boundary, ...]
+    findings: tuple[Finding, ...]
+    """Worst first."""
+    accuracy: Accuracy | None = None
+    pte: bytes | None = field(default=None, repr=False)
+    """The program, once it is verified and only if it is `ok`."""
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        from hetq.report import report
+
+        return report(self)
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """One step of long work."""
+
+    stage: Literal["calibrating", "probing", "lowering", "narrowing", "linking", "verifying"]
+    done: int
+    total: int
+    result: Result | None = None
+    """While lowering: the prediction, with the regions that have landed marked as confirmed."""
