@@ -3,23 +3,26 @@
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from hetq.errors import InputError, nearest
+from hetq.errors import HetqError, InputError, nearest
+from hetq.inputs.archives import require_path
 
 
 def call_factory(place: str, name: str) -> object:
     """What the function `name`, in the file or module `place`, returns."""
     is_file = place.endswith(".py")
-    if is_file and not Path(place).is_file():
-        raise InputError(f"There is no file {place}.")
+    if is_file:
+        require_path(Path(place))
     with _importable(Path(place).resolve().parent if is_file else Path.cwd()):
-        with _reported(f"Importing {place}"):
+        with reported(f"Importing {place}"):
             module = _run_file(Path(place)) if is_file else importlib.import_module(place)
         factory = getattr(module, name, None)
         if not callable(factory):
@@ -29,13 +32,14 @@ def call_factory(place: str, name: str) -> object:
                 if value.__module__ == module.__name__ and not key.startswith("_")
             ]
             raise InputError(f"{place} has no function {name!r}. {nearest(name, functions)}")
-        with _reported(f"{place}:{name}"):
+        with reported(f"{place}:{name}"):
             return factory()
 
 
 def describe(error: BaseException) -> str:
     """An exception's type and message, and the last line of the user's own code that led to it."""
-    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
+    installed = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    libraries = (*installed, f"{Path(__file__).parents[1]}{os.sep}", "<")
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(libraries)]
     where = f" at {Path(own[-1].filename).name}, line {own[-1].lineno}" if own else ""
@@ -65,8 +69,11 @@ def _importable(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _reported(action: str) -> Iterator[None]:
+def reported(action: str) -> Iterator[None]:
+    """Turns a failure in code that is not hetq's into a message."""
     try:
         yield
+    except HetqError:
+        raise
     except (Exception, SystemExit) as error:
         raise InputError(f"{action} raised {describe(error)}") from error

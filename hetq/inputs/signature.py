@@ -1,7 +1,7 @@
 """What a program takes as its inputs, and whether a sample fits."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,10 @@ from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgu
 from torch.utils import _pytree as pytree
 
 from hetq.errors import InputError, nearest
+from hetq.inputs.limits import MAX_UNPACKED_BYTES, check_bytes
 from hetq.inputs.values import Sample
+from hetq.upstream.pt2_trust import field_names
+from hetq.upstream.pt2_values import solve_axis
 
 
 @dataclass(frozen=True)
@@ -53,36 +56,48 @@ class Signature:
         if isinstance(call, Mapping):
             return self._named(call)
         values = list(call) if isinstance(call, tuple | list) else [call]
-        if len(values) == len(self._parameters):
-            named = dict(zip(self._parameters, values, strict=True))
-            if any(isinstance(value, Mapping | tuple | list) for value in values):
-                return self._named(named)
-        if len(values) == 2 and isinstance(values[1], Mapping) and isinstance(values[0], tuple):
-            return self._named(
-                {**dict(zip(self._parameters, values[0], strict=False)), **values[1]}
-            )
-        values = pytree.tree_leaves(values)
-        if len(values) == len(self.slots):
-            return values
-        if len(values) == len(self.free):
-            given = iter(values)
-            return [slot.value if slot.fixed else next(given) for slot in self.slots]
-        raise InputError(f"it has {len(values)} inputs, but the model takes {self.describe()}.")
+        nested = any(isinstance(value, Mapping | tuple | list) for value in values)
+        match values:
+            case [tuple() as args, Mapping() as kwargs] if kwargs.keys() <= self._parameters.keys():
+                return self._named({**dict(zip(self._parameters, args, strict=False)), **kwargs})
+            case _ if nested and len(values) == len(self._parameters):
+                # Dicts are matched by key, in any order. A tuple may stand for any container.
+                return [
+                    leaf
+                    for name, value in zip(self._parameters, values, strict=True)
+                    for leaf in self._argument(name, value)
+                ]
+        return self._in_order(values if not nested else pytree.tree_leaves(values), self.slots)
 
-    def _named(self, call: Mapping[str, Any]) -> list[Any]:
-        given = {_dotted(path): leaf for path, leaf in pytree.tree_leaves_with_path(dict(call))}
+    def find(self, slot: Slot, keys: Container[str]) -> str | None:
+        """The key that names an input: its path, its node, or its key in a dict argument."""
+        names = slot.path, slot.name, slot.path.partition(".")[2]
+        return next((name for name in names if name and name in keys), None)
+
+    def _argument(self, name: str, value: Any) -> list[Any]:
+        slots = [slot for slot in self.slots if slot.path.partition(".")[0] == name]
+        if self._parameters[name].is_leaf():
+            return [value]
+        if any(isinstance(x, Mapping) for x in pytree.tree_leaves(value, _is_mapping)):
+            return self._named({name: value}, slots)
+        return self._in_order(pytree.tree_leaves(value), slots)
+
+    def _in_order(self, values: list[Any], slots: list[Slot]) -> list[Any]:
+        if len(values) == len(slots):
+            return values
+        if len(values) != sum(not slot.fixed for slot in slots):
+            raise InputError(f"it has {len(values)} inputs, but the model takes {self.describe()}.")
+        given = iter(values)
+        return [slot.value if slot.fixed else next(given) for slot in slots]
+
+    def _named(self, call: Mapping[str, Any], slots: list[Slot] | None = None) -> list[Any]:
+        given = dict(_parts(call))
         values = []
-        for slot in self.slots:
-            # The last form is that of a model whose only argument is the dict itself.
-            keys = [k for k in (slot.path, slot.name, slot.path.partition(".")[2]) if k in given]
-            if keys:
-                values.append(given[keys[0]])
-            elif slot.path in call:
-                values.append(call[slot.path])
-            elif slot.fixed:
-                values.append(slot.value)
-            else:
+        for slot in self.slots if slots is None else slots:
+            key = self.find(slot, given)
+            if key is None and not slot.fixed:
                 raise InputError(f"it has no input {slot.path!r}. {nearest(slot.path, given)}")
+            values.append(slot.value if key is None else given[key])
         return values
 
     def convert(self, values: Sequence[Any]) -> list[Any]:
@@ -122,9 +137,7 @@ class Signature:
         if expression.is_number:
             return int(expression) == size
         for symbol in expression.free_symbols - bound.keys():
-            # The dimensions of torch.export are `a * symbol + b`.
-            offset = expression.subs(symbol, 0)
-            bound[symbol] = (size - offset) // (expression.subs(symbol, 1) - offset)
+            bound[symbol] = solve_axis(expression, size)
             limits = self._ranges[symbol]
             # Tracing assumes sizes of at least 2, and torch itself lets 1 through all the same.
             if not (1 if limits.lower <= 2 else limits.lower) <= bound[symbol] <= limits.upper:
@@ -135,11 +148,14 @@ class Signature:
 def as_tensor(value: Any) -> Tensor:
     """A tensor on the CPU from a tensor, an array, a number or lists of them."""
     if isinstance(value, Tensor):
+        if value.is_meta or value.layout != torch.strided or value.is_quantized:
+            raise InputError("expected a dense tensor with values.")
+        check_bytes(value.numel() * value.element_size(), MAX_UNPACKED_BYTES, "it")
         return value.detach().cpu()
     try:
         array = np.asarray(value)
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RuntimeError):
         kind = getattr(value, "dtype", type(value).__name__)
         raise InputError(f"expected a tensor or an array of numbers, not {kind}.") from None
 
@@ -164,8 +180,10 @@ def _convert(value: Any, slot: Slot) -> Any:
     if slot.dtype.is_floating_point or slot.dtype.is_complex:
         if given.dtype == torch.uint8:
             problem = "is uint8. Scale it to floats as the model was trained, and save those"
+        elif given.is_complex() != tensor.is_complex():
+            problem = f"is {given.dtype}, but the model takes {slot.dtype}"
         elif given.isnan().any():
-            problem = "holds NaN"
+            problem = "holds NaN. Repair or remove the sample"
         # Minus infinity alone is how an additive attention mask is written.
         elif (tensor.isinf() & (given != -torch.inf)).any():
             problem = f"holds values that are infinite as {slot.dtype}"
@@ -201,14 +219,24 @@ def _parameters(program: ExportedProgram) -> dict[str, pytree.TreeSpec]:
 def _paths(prefix: str, spec: pytree.TreeSpec) -> list[str]:
     if spec.is_leaf():
         return [prefix]
-    keys = getattr(spec.context, "_fields", spec.context)
-    if isinstance(keys, list) and keys and isinstance(keys[0], list):
-        keys = keys[0]  # A dataclass lists the fields that it holds, then those that are None.
-    if not isinstance(keys, list | tuple) or len(keys) != spec.num_children:
-        keys = range(spec.num_children)
+    context = getattr(spec.context, "_fields", spec.context)
+    keys = field_names(context, spec.num_children) or range(spec.num_children)
     children = zip(keys, spec.children(), strict=True)
     return [path for key, child in children for path in _paths(f"{prefix}.{key}", child)]
 
 
-def _dotted(path: pytree.KeyPath) -> str:
-    return ".".join(str(key).strip(".[]'") for key in path)
+def _is_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping)
+
+
+def _parts(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """All that is inside a container, at any depth, by dotted path."""
+    if isinstance(value, Mapping):
+        children = list(value.items())
+    elif isinstance(value, tuple | list):
+        children = list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    else:
+        children = list(vars(value).items()) if is_dataclass(value) else []
+    for key, child in children:
+        yield f"{prefix}{key}", child
+        yield from _parts(child, f"{prefix}{key}.")

@@ -24,12 +24,13 @@ class Spool(Sequence[Sample]):
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the spool)
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
-        self._size = 0
+        self.size = 0
+        """In bytes."""
         self._index: list[tuple[Any, ...]] = []
 
     def append(self, sample: Sample) -> None:
         with self._lock:
-            self._file.seek(self._size)
+            self._file.seek(self.size)
             self._index.append(tuple(self._write(value) for value in sample))
 
     def __len__(self) -> int:
@@ -52,8 +53,8 @@ class Spool(Sequence[Sample]):
     def _write(self, value: object) -> object:
         if not isinstance(value, torch.Tensor):
             return value
-        stored = _Stored(self._size, value.dtype, value.shape)
-        self._size += self._file.write(_bytes(value.clone(memory_format=torch.contiguous_format)))
+        stored = _Stored(self.size, value.dtype, value.shape)
+        self.size += self._file.write(_bytes(value.clone(memory_format=torch.contiguous_format)))
         return stored
 
     def _read(self, value: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 from torch import Tensor
 from torch.export import ExportedProgram
 
@@ -10,6 +11,18 @@ from hetq.plan import Plan
 
 Sample = tuple[Tensor | int | float | bool | str | None, ...]
 """The inputs of one call: flat, in the order of the program's user inputs."""
+
+
+class Preprocessing(BaseModel):
+    """How an image becomes an input: fitted to the model's size, then `(x / 255 - mean) / std`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, strict=True)
+
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[PositiveFloat, ...] = (0.229, 0.224, 0.225)
+    """One value for all channels, or one for each."""
+    crop: float | None = Field(default=1.0, ge=0.1, le=1)
+    """The share of the shorter side that a centre crop keeps. None stretches the whole image."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +34,10 @@ class Data:
     """What to call it in the page and in messages, without folders."""
     labels: Sequence[Tensor] | None = None
     """For each sample, the class of each of its rows."""
+    notes: tuple[str, ...] = ()
+    """What was assumed or left out on the way, in sentences for the user."""
+    preprocessing: Preprocessing | None = None
+    """How the samples were made, if from images."""
 
 
 @dataclass(frozen=True)
@@ -33,3 +50,7 @@ class Model:
     data: Data | None = None
     eval_data: Data | None = None
     """A demo brings its own plan and data."""
+    notes: tuple[str, ...] = ()
+    """What was assumed or left out on the way, in sentences for the user."""
+    preprocessing: Preprocessing | None = None
+    """What its publisher says about its images."""

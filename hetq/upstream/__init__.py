@@ -1,0 +1,1 @@
+"""Every use of a private upstream API, and every patch of upstream."""
