@@ -23,7 +23,7 @@ _PADDING = 14
 _GAP = 34
 """Between rows: room for a tensor's shape and a boundary's mark."""
 _GAP_ABOVE_GROUP = 22
-_GUTTER = 64
+_GUTTER = 44
 _LANE = 7
 _WIRE_WIDTH = 6
 _POINTS_PER_INCH = 72
@@ -53,6 +53,8 @@ class Wire(NamedTuple):
     """SVG path data."""
     start: Point
     end: Point
+    drift: float
+    """How far to the right it turns as it leaves its tail."""
 
 
 class Drawing(NamedTuple):
@@ -123,14 +125,21 @@ def arrange(
         for row, (x0, x1) in enumerate(pairwise(xs), first):
             y0, y1 = tops[row] + heights[row], tops[row + 1]
             if row + 1 in (breaks or ()):
-                lane = lanes[row].setdefault(link.tensor, len(lanes[row])) % 5 * _LANE
-                path += _wrap(x0, x1, columns[row][0] + _GUTTER / 2 - 8 + lane, y0, lane)
+                lane = lanes[row].setdefault(link.tensor, len(lanes[row])) % 3 * _LANE
+                path += _wrap(x0, x1, columns[row][0] + _GUTTER / 2 + lane, y0, lane)
             elif x0 != x1:
                 y0 = max(y0, y1 - _GAP)
                 middle = (y0 + y1) / 2
                 path += f"V{y0:.0f}C{x0:.0f} {middle:.0f} {x1:.0f} {middle:.0f} {x1:.0f} {y1:.0f}"
         end = (xs[-1], tops[grid.row_of[route[-1]]])
-        wires.append(Wire(f"{path}V{end[1]:.0f}", start, end))
+        wires.append(
+            Wire(
+                f"{path}V{end[1]:.0f}",
+                start,
+                end,
+                0 if first + 1 in (breaks or ()) else xs[1] - xs[0],
+            )
+        )
 
     return Drawing(
         width=columns[-1][0] + (_PADDING if framed else 0),
@@ -180,7 +189,7 @@ def _wrap(x0: float, x1: float, gutter: float, bottom: float, lane: float) -> st
     turns = "q0 9 9 9", "q9 0 9-9", "q0-9 9-9", "q9 0 9 9"
     return (
         f"V{bottom + 14 + lane:.0f}{turns[0]}H{max(gutter - 9, x0 + 9):.0f}{turns[1]}"
-        f"V{-50 + lane + 9:.0f}{turns[2]}H{x1 - 9:.0f}{turns[3]}"
+        f"V{-18 - lane:.0f}{turns[2]}H{x1 - 9:.0f}{turns[3]}"
     )
 
 

@@ -1,0 +1,1 @@
+"""The browser app. Python decides what is shown; the JavaScript in `assets/js` draws it."""

@@ -1,0 +1,10 @@
+"""The app, for `streamlit run app.py [-- MODEL --data D --plan P]`. `hetq ui` serves the same."""
+
+import sys
+
+import streamlit as st
+
+from hetq.ui.server import app_parts, parse_sources
+from hetq.ui.workbench import navigate
+
+app = st.App(navigate, **app_parts(parse_sources(sys.argv[1:])))

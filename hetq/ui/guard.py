@@ -1,0 +1,67 @@
+"""Keeps other web pages from reading or driving the app, and the app from calling other hosts."""
+
+import re
+from base64 import b64encode
+from hashlib import sha256
+from importlib.resources import files
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
+
+_LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
+
+
+def _policy() -> str:
+    """No other host, and no inline script but those of Streamlit's own page.
+
+    Streamlit imports a component's script from a blob, and plotly sets styles inline. Browser
+    drivers that wait for `data-hetq-state` evaluate their predicates with `eval`.
+    """
+    page = (files("streamlit") / "static" / "index.html").read_bytes()
+    digests = (sha256(code).digest() for code in re.findall(rb"<script>(.*?)</script>", page, re.S))
+    inline = " ".join(f"'sha256-{b64encode(digest).decode()}'" for digest in digests)
+    return (
+        f"default-src 'self' blob: data:; script-src 'self' blob: 'unsafe-eval' {inline}; "
+        "style-src 'self' 'unsafe-inline'; object-src 'none'; frame-ancestors 'none'; "
+        "form-action 'none'"
+    )
+
+
+class SameOriginOnly:
+    """Middleware for every route and socket, Streamlit's own included."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+        self.policy = _policy()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers["content-security-policy"] = self.policy
+                headers["x-content-type-options"] = "nosniff"
+            await send(message)
+
+        if scope["type"] == "lifespan" or _trusted(scope):
+            await self.app(scope, receive, send_with_policy)
+        elif scope["type"] == "websocket":
+            await WebSocketClose()(scope, receive, send)
+        else:
+            refusal = PlainTextResponse("hetq answers only its own page, on localhost.", 403)
+            await refusal(scope, receive, send)
+
+
+def _trusted(scope: Scope) -> bool:
+    headers = Headers(scope=scope)
+    host = headers.get("host", "")
+    # Any other name that leads here is somebody else's, pointed at loopback.
+    if not _LOOPBACK.fullmatch(host):
+        return False
+    if "origin" in headers:
+        return headers["origin"] in (f"http://{host}", f"https://{host}")
+    if headers.get("sec-fetch-site", "none") in ("none", "same-origin"):
+        return True
+    # Another site may link to a page, but not to a download.
+    return headers.get("sec-fetch-dest") == "document" and not scope["path"].startswith("/hetq/")

@@ -1,0 +1,30 @@
+"""Renders the templates. Everything is escaped, so a user's names stay text."""
+
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2.utils import htmlsafe_json_dumps
+from markupsafe import Markup
+
+from hetq.ui import text
+from hetq.ui.keys import GROWTHS, SHORTCUTS
+
+
+def _do(name: str, **arguments: Any) -> Markup:
+    """The attribute that makes an element send a command."""
+    return Markup("data-do='{}'").format(htmlsafe_json_dumps({"do": name, **arguments}))
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("hetq.ui"),
+    autoescape=True,
+    auto_reload=False,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals.update(do=_do, text=text, GROWTHS=GROWTHS, SHORTCUTS=SHORTCUTS)
+
+
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(f"{template}.html").render(values)

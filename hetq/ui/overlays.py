@@ -1,0 +1,175 @@
+"""What the graph can be coloured by. An overlay is data: a new one is one function here."""
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import cycle, pairwise
+
+from hetq.graph.model import Graph, Node
+from hetq.plan import PORTABLE, Plan
+from hetq.result import NodeError, Result
+from hetq.ui import text
+
+# The hues of Okabe and Ito, which stay apart under colour blindness, at a lightness that reads
+# on white and on near-black.
+PALETTE = ("#3b8eea", "#e69f00", "#10a37f", "#cc79a7", "#62c3e8", "#d55e00", "#b8b324", "#8b6fd6")
+GREY = "#8a8f98"
+RAMP = ("#8fa3bf", "#5b8fd9", "#8d6bd1", "#d1569a", "#f2762e")
+"""From unremarkable to extreme."""
+
+_DB_STEPS = (40, 30, 20, 10)
+_OP_KINDS = {
+    "convolution": r"conv",
+    "matmul": r"linear|matmul|mm$|einsum|attention",
+    "normalization": r"norm|softmax",
+    "activation": r"relu|gelu|silu|elu|sigmoid|tanh|hardswish|mish|clamp",
+    "pool, reduce": r"pool|mean|sum|^a?(max|min)$|^var|^arg",
+    "arithmetic": r"^r?(add|sub|mul|div|pow|neg|sqrt|exp|log|abs|sin|cos|where)",
+    "shape, copy": r"view|shape|permute|transpose|flatten|squeeze|cat$|stack|slice|select|expand"
+    r"|split|chunk|unbind|contiguous|clone|getitem|pad|dropout|^to$|copy",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    graph: Graph
+    result: Result | None
+    errors: Mapping[str, NodeError] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Overlay:
+    legend: Mapping[str, str]
+    """The colour of each class."""
+    classes: Mapping[str, str]
+    """The class of each ATen op that has one."""
+    notes: Mapping[str, str] | None = None
+    """What to write on each op. Left out, its class."""
+    ranked: bool = False
+    """Whether later classes are more extreme. A group then takes the colour of its extreme."""
+    by_target: bool = False
+    """Whether the classes are the targets that ops run on."""
+
+
+@dataclass(frozen=True, slots=True)
+class OverlayKind:
+    title: str
+    make: Callable[[Facts], Overlay]
+    needs_errors: bool = False
+
+
+OVERLAYS: dict[str, OverlayKind] = {}
+Maker = Callable[[Facts], Overlay]
+
+
+def overlay(name: str, title: str, *, needs_errors: bool = False) -> Callable[[Maker], Maker]:
+    def register(make: Maker) -> Maker:
+        OVERLAYS[name] = OverlayKind(title, make, needs_errors)
+        return make
+
+    return register
+
+
+def target_colours(plan: Plan) -> dict[str, str]:
+    return dict(zip(plan.targets, cycle(PALETTE))) | {PORTABLE: GREY}
+
+
+def weight_bytes(nodes: Iterable[Node]) -> int:
+    """A weight that several ops share counts once."""
+    return sum({weight.name: weight.nbytes for node in nodes for weight in node.weights}.values())
+
+
+@overlay("actual", "Actual backend")
+def _actual(facts: Facts) -> Overlay:
+    if not facts.result:
+        return Overlay({}, {})
+    classes = {name: node.actual for name, node in facts.result.nodes.items()}
+    return Overlay(target_colours(facts.result.plan), classes, by_target=True)
+
+
+@overlay("requested", "Requested backend")
+def _requested(facts: Facts) -> Overlay:
+    if not facts.result:
+        return Overlay({}, {})
+    classes = {name: node.requested for name, node in facts.result.nodes.items()}
+    return Overlay(target_colours(facts.result.plan), classes)
+
+
+@overlay("delegate", "Delegate")
+def _delegate(facts: Facts) -> Overlay:
+    delegates = facts.result.delegates if facts.result else ()
+    labels = [f"#{number} {each.target}" for number, each in enumerate(delegates, 1)]
+    classes = {name: labels[at] for at, each in enumerate(delegates) for name in each.nodes}
+    outside = {node.name: "none" for node in facts.graph.ops}
+    return Overlay(dict(zip(labels, cycle(PALETTE))) | {"none": GREY}, outside | classes)
+
+
+@overlay("dtype", "Data type")
+def _dtype(facts: Facts) -> Overlay:
+    classes = {node.name: node.outputs[0].dtype for node in facts.graph.ops if node.outputs}
+    placements = facts.result.nodes.values() if facts.result else ()
+    classes |= {node.name: node.qparams.dtype for node in placements if node.qparams}
+    names = dict.fromkeys(["int8", "int16", "float32", *Counter(classes.values())])
+    return Overlay(dict(zip(names, cycle(PALETTE))), classes)
+
+
+@overlay("kind", "Op kind")
+def _kind(facts: Facts) -> Overlay:
+    kinds = {
+        op: next((k for k, rule in _OP_KINDS.items() if re.search(rule, text.op_name(op))), "other")
+        for op in {node.op for node in facts.graph.ops}
+    }
+    classes = {node.name: kinds[node.op] for node in facts.graph.ops}
+    return Overlay(dict(zip(_OP_KINDS, PALETTE, strict=False)) | {"other": GREY}, classes, {})
+
+
+@overlay("macs", "MACs")
+def _macs(facts: Facts) -> Overlay:
+    return _magnitudes({node.name: node.macs for node in facts.graph.ops}, text.amount)
+
+
+@overlay("weights", "Weight bytes")
+def _weights(facts: Facts) -> Overlay:
+    return _magnitudes({node.name: weight_bytes([node]) for node in facts.graph.ops}, text.size)
+
+
+@overlay("added", "SQNR: error added", needs_errors=True)
+def _added(facts: Facts) -> Overlay:
+    return _sqnr({name: error.added_db for name, error in (facts.errors or {}).items()})
+
+
+@overlay("so_far", "SQNR: error so far", needs_errors=True)
+def _so_far(facts: Facts) -> Overlay:
+    return _sqnr({name: error.so_far_db for name, error in (facts.errors or {}).items()})
+
+
+def _magnitudes(values: Mapping[str, int], write: Callable[[float], str]) -> Overlay:
+    """Each class reaches three times as far as the one before. Zero has no class."""
+    top = max(values.values(), default=0)
+    limits = [top / 3**step for step in reversed(range(len(RAMP)))]
+    labels = [f"≤ {write(limit)}" for limit in limits]
+    present = {name: value for name, value in values.items() if value}
+    return Overlay(
+        dict(zip(labels, RAMP, strict=True)),
+        {name: labels[bisect_right(limits[:-1], value)] for name, value in present.items()},
+        {name: write(value) for name, value in present.items()},
+        ranked=True,
+    )
+
+
+def sqnr_class(db: float) -> int:
+    """An index into `RAMP`. Not a number is as bad as can be."""
+    return sum(not db >= step for step in _DB_STEPS)
+
+
+def _sqnr(values: Mapping[str, float]) -> Overlay:
+    middle = [f"{low}–{high}" for high, low in pairwise(_DB_STEPS)]
+    labels = [f"≥ {_DB_STEPS[0]} dB", *middle, f"< {_DB_STEPS[-1]} dB"]
+    return Overlay(
+        dict(zip(labels, RAMP, strict=True)),
+        {name: labels[sqnr_class(db)] for name, db in values.items()},
+        {name: text.decibels(db) for name, db in values.items()},
+        ranked=True,
+    )

@@ -1,0 +1,79 @@
+"""The part of a picture that follows the plan: colours, warnings and boundaries."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from hetq.graph.hierarchy import Item
+from hetq.result import Boundary, Placement, Result
+from hetq.ui.overlays import Overlay
+from hetq.ui.views import View
+
+
+def is_moved(node: Placement) -> bool:
+    """Whether all or part of an op runs elsewhere than it was asked to."""
+    return node.actual != node.requested or bool(node.reason)
+
+
+class Painter:
+    """Paints each item once for a result and an overlay."""
+
+    def __init__(self, view: View, result: Result | None, overlay: Overlay) -> None:
+        self._view, self._result, self._overlay = view, result, overlay
+        placements = [result.nodes.get(name or "") if result else None for name in view.origins]
+        self._classes = [overlay.classes.get(name or "") for name in view.origins]
+        if view.homes and overlay.by_target:
+            self._classes = [home if home in overlay.legend else None for home in view.homes]
+        self._moved = [bool(p and is_moved(p)) for p in placements]
+        predicted = bool(result and result.state == "predicted")
+        self._pending = [bool(predicted and p and not p.confirmed) for p in placements]
+        self._crossings: dict[str, dict[str, str]] = defaultdict(dict)
+        for boundary in result.boundaries if result and view.stage == "aten" else ():
+            self._mark(boundary)
+        self._painted: dict[str, dict[str, Any]] = {}
+
+    def serves(self, view: View, result: Result | None, overlay: Overlay) -> bool:
+        return view is self._view and result is self._result and overlay is self._overlay
+
+    def paint(self, item: Item) -> dict[str, Any]:
+        if item.id not in self._painted:
+            paint = self._group(item) if item.children else self._node(item.start)
+            if crossings := self._crossings.get(item.id):
+                paint["boundaries"] = crossings
+            self._painted[item.id] = {key: value for key, value in paint.items() if value}
+        return self._painted[item.id]
+
+    def _node(self, index: int) -> dict[str, Any]:
+        label, notes = self._classes[index], self._overlay.notes
+        return {
+            "colour": label and self._overlay.legend[label],
+            "note": label if notes is None else notes.get(self._view.origins[index] or ""),
+            "moved": int(self._moved[index]),
+            "predicted": self._pending[index],
+        }
+
+    def _group(self, item: Item) -> dict[str, Any]:
+        span, legend = slice(item.start, item.end), self._overlay.legend
+        counts = Counter(self._classes[span])
+        mix = {label: counts[label] for label in legend if label in counts}
+        total = sum(mix.values())
+        paint: dict[str, Any] = {
+            "moved": sum(self._moved[span]),
+            "predicted": any(self._pending[span]),
+            "mix": [(legend[label], round(count / total, 3)) for label, count in mix.items()],
+        }
+        if mix and self._overlay.ranked:
+            paint["colour"] = legend[list(mix)[-1]]
+        elif len(mix) == 1:
+            paint |= {"colour": legend[next(iter(mix))], "note": next(iter(mix))}
+        return paint
+
+    def _mark(self, boundary: Boundary) -> None:
+        """Puts the boundary on each box that its tensor enters on the way to a reader."""
+        tree = self._view.tree
+        steps = ["dq"] * bool(boundary.source_qparams) + ["q"] * bool(boundary.destination_qparams)
+        label = {"direct": "int", "requantize": "dq→q"}.get(boundary.kind, "→".join(steps))
+        source = tree.index[boundary.tensor]
+        for consumer in boundary.consumers:
+            for item in tree.lineage(tree.index[consumer]):
+                if item.start > source:
+                    self._crossings[item.id][boundary.tensor] = label or "float"

@@ -1,0 +1,101 @@
+"""One canvas: a view, the groups that are open in it, and the tables that draw it."""
+
+from collections.abc import Iterable, Mapping, Set
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+from hetq.errors import InputError
+from hetq.graph.hierarchy import Item
+from hetq.graph.layout import Point
+from hetq.graph.model import Stage
+from hetq.graph.outline import Frame, Outline, Rect
+from hetq.result import Result
+from hetq.ui.overlays import Overlay
+from hetq.ui.paint import Painter
+from hetq.ui.scene import describe, measure
+from hetq.ui.views import View
+
+_MOST_TO_REVEAL = 40
+"""A larger selection is shown by the closed groups that hold it."""
+
+
+class Pane:
+    def __init__(self, stage: Stage, room: Point | None = None) -> None:
+        self.stage = stage
+        self.room = room
+        """The part of the canvas that a fitted graph may fill, in pixels."""
+        self.view: View | None = None
+        self.outline: Outline | None = None
+        self.untouched = True
+        """Until the user moves or opens something, the overview follows the canvas's size."""
+        self._frames: dict[Frame, dict[str, Any]] = {}
+        self._painter: Painter | None = None
+        self._marks: dict[str, tuple[Set[str], list[int]]] = {}
+
+    def load(self, view: View) -> None:
+        """Shows a view, with the same groups open as in the one before."""
+        before, self.view = self.outline, view
+        self.outline = Outline(view.tree, partial(measure, view))
+        self._marks = {}
+        if before and not self.untouched:
+            self.outline.show(before.open, self.room)
+        else:
+            self.overview()
+
+    def overview(self) -> None:
+        if self.outline and self.room:
+            self.outline.show_overview(self.room)
+            self.untouched = True
+
+    def item(self, id: str) -> Item:
+        if not self.view or id not in self.view.tree.items:
+            raise InputError("That part of the graph is no longer there.")
+        return self.view.tree.items[id]
+
+    def names(self, items: Iterable[Item]) -> set[str]:
+        """The ATen nodes that items stand for."""
+        origins = self.view.origins if self.view else ()
+        return {name for item in items for name in origins[item.start : item.end] if name}
+
+    def indices(self, names: Set[str]) -> list[int]:
+        return [i for i, name in enumerate(self.view.origins if self.view else ()) if name in names]
+
+    def reveal(self, names: Set[str]) -> Rect | None:
+        indices = self.indices(names)
+        if not self.outline or not indices:
+            return None
+        self.untouched = False
+        if len(indices) <= _MOST_TO_REVEAL:
+            self.outline.reveal(indices)
+        return self.outline.bounds(indices)
+
+    def tables(
+        self, result: Result | None, overlay: Overlay, marks: Mapping[str, Set[str]]
+    ) -> dict[str, Mapping[str, Any]]:
+        """`frames` by open group, `paint` by item, and for each mark the items that have it."""
+        view, outline = self.view, self.outline
+        if not view or not outline:
+            return {name: {} for name in ("frames", "paint", *marks)}
+        self._frames = {f: self._frames.get(f) or describe(view, f) for f in outline.frames()}
+        items = [item for frame in self._frames for item in frame.group.children]
+        if not self._painter or not self._painter.serves(view, result, overlay):
+            self._painter = Painter(view, result, overlay)
+        return {
+            "frames": {frame.group.id: scene for frame, scene in self._frames.items()},
+            "paint": {item.id: self._painter.paint(item) for item in items},
+            **{mark: self._marked(view, mark, names, items) for mark, names in marks.items()},
+        }
+
+    def _marked(self, view: View, mark: str, names: Set[str], items: list[Item]) -> dict[str, str]:
+        if not names:
+            return {}
+        if mark not in self._marks or self._marks[mark][0] is not names:
+            hits = accumulate((name in names for name in view.origins), initial=0)
+            self._marks[mark] = names, list(hits)
+        counts = self._marks[mark][1]
+        return {
+            item.id: "all" if count + view.origins[start:end].count(None) == end - start else "some"
+            for item in items
+            if (count := counts[end := item.end] - counts[start := item.start])
+        }

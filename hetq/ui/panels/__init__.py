@@ -1,0 +1,18 @@
+"""The panel beside the canvas, for each page."""
+
+from collections.abc import Callable, Mapping
+
+from hetq.ui.panels.accuracy import accuracy
+from hetq.ui.panels.debug import debug
+from hetq.ui.panels.inspector import group_reasons, inspector
+from hetq.ui.panels.summary import COLUMNS, summary
+from hetq.ui.tab import Tab
+
+PANELS: Mapping[str, Callable[[Tab], str]] = {
+    "explorer": inspector,
+    "summary": summary,
+    "debug": debug,
+    "accuracy": accuracy,
+}
+
+__all__ = ["COLUMNS", "PANELS", "group_reasons"]

@@ -1,0 +1,33 @@
+"""The findings, and what the latest change did."""
+
+from collections.abc import Callable, Mapping
+
+from hetq.result import Result
+from hetq.ui import text
+from hetq.ui.markup import render
+from hetq.ui.paint import is_moved
+from hetq.ui.studio import finding_key
+from hetq.ui.tab import Tab
+
+_MOST_FINDINGS = 200
+_MEASURES: Mapping[str, Callable[[Result], str | None]] = {
+    "Problems": lambda result: str(sum(each.severity != "info" for each in result.findings)),
+    "Moved ops": lambda result: str(sum(map(is_moved, result.nodes.values()))),
+    "Delegates": lambda result: str(len(result.delegates)),
+    "Boundaries": lambda result: str(len(result.boundaries)),
+    "SQNR": lambda result: text.decibels(result.accuracy.sqnr_db) if result.accuracy else None,
+}
+
+
+def debug(tab: Tab) -> str:
+    result, change = tab.result, tab.now.change
+    if not result:
+        return ""
+    before = change.before if change else None
+    return render(
+        "panels/debug",
+        tab=tab,
+        result=result,
+        findings=[(finding_key(each), each) for each in result.findings[:_MOST_FINDINGS]],
+        effect=[(name, of(before), of(result)) for name, of in _MEASURES.items() if before],
+    )

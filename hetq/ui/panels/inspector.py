@@ -1,0 +1,87 @@
+"""All about what is selected: one node, many ops, or with nothing selected the model."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hetq.graph.model import Graph, Node, QParams, Tensor
+from hetq.ui import charts, text
+from hetq.ui.markup import render
+from hetq.ui.overlays import target_colours, weight_bytes
+from hetq.ui.paint import is_moved
+from hetq.ui.tab import Tab
+
+
+class Operand(NamedTuple):
+    name: str
+    tensor: Tensor | None
+    qparams: QParams | None
+    is_node: bool = False
+
+
+class Reason(NamedTuple):
+    ops: str
+    nodes: list[str]
+    text: str
+
+
+def inspector(tab: Tab) -> str:
+    graph = tab.now.opened.graph
+    common = {"tab": tab, "result": tab.result, "colours": target_colours(tab.now.plan)}
+    if tab.focus or len(tab.selection) == 1:
+        node = tab.focus or graph.nodes[next(iter(tab.selection))]
+        return render("panels/node", charts=charts, **common, **_node(tab, graph, node))
+    ops = [graph.nodes[name] for name in tab.selected_ops] if tab.selection else graph.ops
+    placements = [tab.result.nodes[node.name] for node in ops] if tab.result else []
+    return render(
+        "panels/ops",
+        ops=ops,
+        macs=sum(node.macs for node in ops),
+        weights=weight_bytes(ops),
+        targets=Counter(node.actual for node in placements).most_common(),
+        operators=Counter(text.op_name(node.op) for node in ops).most_common(6),
+        reasons=group_reasons(graph, {p.name: p.reason or "" for p in placements if is_moved(p)}),
+        **common,
+    )
+
+
+def group_reasons(graph: Graph, reasons: Mapping[str, str]) -> list[Reason]:
+    """Ops of one kind with the same reason together, the most first."""
+    groups = defaultdict(list)
+    for name, reason in reasons.items():
+        groups[text.op_name(graph.nodes[name].op), reason].append(name)
+    rows = [Reason(op, nodes, reason) for (op, reason), nodes in groups.items()]
+    return sorted(rows, key=lambda row: -len(row.nodes))
+
+
+def _node(tab: Tab, graph: Graph, node: Node) -> dict[str, Any]:
+    """A node of another view shows its own op and tensors, and its origin's placement."""
+    origin = graph.nodes.get((node.origin or node.name) if tab.focus else node.name)
+    result = tab.result
+    placement = result.nodes.get(origin.name) if result and origin and node.kind == "op" else None
+    if not tab.focus and result:
+        placement = result.nodes.get(node.name)
+    known = placement.input_qparams if placement else {}
+    reader = origin if origin and node.kind == "op" else node
+    inputs = [
+        Operand(name, next(iter(graph.nodes[name].outputs), None), known.get(name), is_node=True)
+        for name in reader.inputs
+        if name in graph.nodes
+    ]
+    inputs += [Operand(weight.name, weight, known.get(weight.name)) for weight in reader.weights]
+    qparams = node.qparams or (placement.qparams if placement else None)
+    name = origin.name if origin else None
+    return {
+        "node": node,
+        "origin": origin,
+        "placement": placement,
+        "inputs": inputs,
+        "outputs": [Operand(tensor.name, tensor, qparams) for tensor in node.outputs],
+        "qparams": qparams,
+        "histogram": tab.now.opened.histogram(name) if name else None,
+        "boundaries": [
+            boundary
+            for boundary in (result.boundaries if result else ())
+            if name == boundary.tensor or name in boundary.consumers
+        ],
+    }

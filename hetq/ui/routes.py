@@ -1,0 +1,111 @@
+"""The app's own routes: the socket of each tab, uploads, downloads and scripts."""
+
+import asyncio
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response
+from starlette.routing import BaseRoute, Mount, Route, WebSocketRoute
+from starlette.staticfiles import StaticFiles
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from hetq.errors import HetqError, InputError
+from hetq.resources import resource
+from hetq.ui.conversation import Conversation
+from hetq.ui.studio import Snapshot, Studio
+
+
+def routes(studio: Studio, uploads: Path) -> list[BaseRoute]:
+    async def socket(websocket: WebSocket) -> None:
+        await websocket.accept()
+        loop = asyncio.get_running_loop()
+
+        def send(text: str) -> None:
+            with suppress(WebSocketDisconnect, RuntimeError):
+                asyncio.run_coroutine_threadsafe(websocket.send_text(text), loop).result()
+
+        with Conversation(studio, send) as conversation:
+            async for text in websocket.iter_text():
+                conversation.hear(text)
+
+    async def upload(request: Request) -> Response:
+        """Streams to disk, so the size of a model is no limit."""
+        name = _file_name(request.query_params.get("name", ""))
+        path = Path(mkdtemp(dir=uploads)) / name
+        try:
+            with path.open("wb") as file:
+                async for chunk in request.stream():
+                    file.write(chunk)
+        except (OSError, ClientDisconnect) as error:
+            path.unlink(missing_ok=True)
+            return PlainTextResponse(f"Cannot store {name}: {error}", 507)
+        return JSONResponse({"path": str(path)})
+
+    def download(request: Request) -> Response:
+        suffix = request.path_params["suffix"]
+        if suffix not in _DOWNLOADS:
+            return PlainTextResponse("No such download.", 404)
+        now = studio.now
+        try:
+            content = _DOWNLOADS[suffix](now, request.query_params.get("finding", ""))
+        except HetqError as error:
+            return PlainTextResponse(str(error), 409)
+        headers = {
+            "content-disposition": f'attachment; filename="{_stem(now)}.{suffix}"',
+            "cache-control": "no-store",
+        }
+        return Response(content, media_type="application/octet-stream", headers=headers)
+
+    def plotly(_: Request) -> Response:
+        return FileResponse(str(files("plotly") / "package_data" / "plotly.min.js"))
+
+    return [
+        WebSocketRoute("/hetq/socket", socket),
+        Route("/hetq/upload", upload, methods=["POST"]),
+        Route("/hetq/download/{suffix}", download),
+        Route("/hetq/plotly.js", plotly),
+        Mount("/hetq/assets", _Assets(directory=resource("assets"))),
+    ]
+
+
+class _Assets(StaticFiles):
+    def file_response(self, *args: Any, **kwargs: Any) -> Response:
+        """Always revalidated: after an upgrade, old scripts would talk to a new server."""
+        response = super().file_response(*args, **kwargs)
+        response.headers["cache-control"] = "no-cache"
+        return response
+
+
+def _program(now: Snapshot, _: str) -> bytes:
+    if not now.result or not now.result.pte:
+        raise InputError("This plan has no verified program. Build it in the app first.")
+    return now.result.pte
+
+
+def _report(now: Snapshot, _: str) -> str:
+    if not now.result:
+        raise InputError("There is no report yet.")
+    return json.dumps(now.result.to_dict(), indent=2)
+
+
+_DOWNLOADS: dict[str, Callable[[Snapshot, str], bytes | str]] = {
+    "pte": _program,
+    "plan.json": lambda now, _: now.opened.plan.to_json(),
+    "report.json": _report,
+    "reproducer.zip": lambda now, key: now.opened.reproducer(now.finding(key)),
+}
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII).strip("._")[-120:] or "model"
+
+
+def _stem(now: Snapshot) -> str:
+    return _file_name(now.opened.name).removesuffix(".pt2")

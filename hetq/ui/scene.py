@@ -1,0 +1,116 @@
+"""The part of a picture that no edit changes: the boxes, their text and the wires."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hetq.graph.folding import QDQ
+from hetq.graph.hierarchy import Item
+from hetq.graph.layout import Box
+from hetq.graph.model import Node
+from hetq.graph.outline import Frame
+from hetq.ui import text
+from hetq.ui.views import View
+
+_LETTER = 7.2
+"""The mean width of a title's letter. The canvas cuts what is still too long."""
+_CLEAR_OF_LABEL = 10
+
+
+def measure(view: View, item: Item) -> Box:
+    if item.children:
+        return Box(184, 50)
+    node = view.tree.nodes[item.start]
+    if node.kind in QDQ:
+        return Box(168, 36)
+    if node.kind != "op":
+        return Box(min(max(96, 8 * round(len(node.name) * _LETTER / 8) + 32), 184), 28)
+    width = 168 if len(text.op_name(node.op)) <= 12 else 200
+    return Box(width, 58 if node.qparams else 42)
+
+
+def describe(view: View, frame: Frame) -> dict[str, Any]:
+    drawing = frame.drawing
+    parts = zip(frame.group.children, frame.boxes, drawing.corners, strict=True)
+    return {
+        "width": drawing.width,
+        "height": drawing.height,
+        "boxes": [
+            {"id": item.id, "x": x, "y": y, "width": box.width, "height": box.height}
+            | _words(view, item, frame.group)
+            for item, box, (x, y) in parts
+        ],
+        "wires": list(_wires(view, frame)),
+    }
+
+
+def _words(view: View, item: Item, parent: Item) -> dict[str, Any]:
+    tree = view.tree
+    stubs = ", ".join(tree.nodes[index].name for index in tree.ports(item).stubs)
+    words: dict[str, Any] = {"stubs": stubs} if stubs else {}
+    if item.children:
+        twins = tree.repeats[item.id]
+        detail = [item.type, text.count(item.size, "op")]
+        return words | {
+            "kind": "group",
+            "title": _title(view, item, parent),
+            "subtitle": " · ".join(filter(None, detail)),
+            "repeats": f"×{len(twins)}" if len(twins) > 1 else "",
+        }
+    node = tree.nodes[item.start]
+    if node.kind in QDQ:
+        detail_text = text.qparams(node.qparams) if node.qparams else ""
+        return words | {"kind": "boundary", "title": node.kind, "subtitle": detail_text}
+    if node.kind != "op":
+        return words | {"kind": "terminal", "title": node.name}
+    if node.qparams:
+        words["badge"] = text.qparams(node.qparams)
+    return words | {"kind": "op", "title": text.op_name(node.op), "subtitle": _detail(node, parent)}
+
+
+def _title(view: View, item: Item, parent: Item) -> str:
+    if item.path:
+        return _relative(item.path, parent.path)
+    first, last = (_corner(item, side) for side in (0, -1))
+    return f"{_tail(first.path or first.id)} … {_tail(last.path or last.id)}"
+
+
+def _corner(item: Item, side: int) -> Item:
+    """The first or the last named thing in a run."""
+    return item if item.path or not item.children else _corner(item.children[side], side)
+
+
+def _detail(node: Node, parent: Item) -> str:
+    own_module = node.module and node.module != parent.path
+    name = _tail(node.module) if own_module else node.name
+    weight = max(node.weights, key=lambda tensor: tensor.nbytes, default=None)
+    return f"{name} · {text.shape(weight.shape)}" if weight else name
+
+
+def _relative(path: str, parent: str) -> str:
+    inner = path.removeprefix(f"{parent}.")
+    return inner if len(inner) <= 14 and not inner.isdigit() else _tail(path)
+
+
+def _tail(path: str) -> str:
+    """The end of a path. An index alone says nothing, so it keeps the name before it."""
+    parts = path.split(".")
+    return ".".join(parts[-2:] if parts[-1].isdigit() else parts[-1:])
+
+
+def _wires(view: View, frame: Frame) -> Iterator[dict[str, Any]]:
+    children, labelled = frame.group.children, set()
+    pairs = list(zip(frame.links, frame.drawing.wires, strict=True))
+    turning_right = {link.tail for link, wire in pairs if wire.drift > _CLEAR_OF_LABEL}
+    for link, wire in pairs:
+        node = view.tree.nodes[frame.tensors[link.tensor]]
+        scene: dict[str, Any] = {"path": wire.path, "tensor": node.name}
+        if link.tail >= 0 and link.tail_x is None:
+            scene |= {"from": children[link.tail].id, "start": wire.start}
+            if link.tail not in labelled and node.outputs:
+                labelled.add(link.tail)
+                more = len(node.outputs) + len(view.tree.ports(children[link.tail]).exits) - 2
+                scene["label"] = text.tensor(node.outputs[0]) + (f" +{more}" if more else "")
+                scene["side"] = -1 if link.tail in turning_right else 1
+        if link.head >= 0 and link.head_x is None:
+            scene |= {"to": children[link.head].id, "end": wire.end}
+        yield scene

@@ -1,0 +1,103 @@
+"""All that a tab shows, as tables for the browser."""
+
+from collections import Counter
+from collections.abc import Mapping, Set
+from functools import lru_cache
+from typing import Any
+
+from hetq.errors import InputError
+from hetq.graph.model import Graph
+from hetq.graph.selection import search
+from hetq.ui.keys import KEYMAP
+from hetq.ui.markup import render
+from hetq.ui.overlays import OVERLAYS, target_colours
+from hetq.ui.paint import is_moved
+from hetq.ui.pane import Pane
+from hetq.ui.panels import PANELS, group_reasons
+from hetq.ui.tab import ERRORS, Tab
+from hetq.ui.views import STAGES
+
+Tables = dict[str, Mapping[str, Any]]
+
+_MOST_PANES = 2
+_NOTHING: frozenset[str] = frozenset()
+
+
+def main_tables(tab: Tab) -> Tables:
+    """The canvases and the controls around them."""
+    now, result = tab.now, tab.result
+    state = "drawn" if not result else "predicted" if result.state == "predicted" else "confirmed"
+    placements = result.nodes.values() if result else ()
+    common = {"tab": tab, "now": now, "result": result, "state": state}
+    html = {
+        "header": render("header", pages=PANELS, **common),
+        "dialog": render(f"dialogs/{tab.dialog.template}", **_dialog(tab)) if tab.dialog else "",
+        "curtain": "" if now.project else render("curtain", now=now),
+    }
+    tables: Tables = {
+        "html": html,
+        "keys": KEYMAP,
+        "app": {"panes": len(tab.panes), "state": state, "revision": now.revision},
+    }
+    if not now.project:
+        return tables
+
+    found, problem = _search(now.project.graph, tab.query)
+    preview = tab.previews.get(tab.hovered or "")
+    marks: dict[str, Set[str]] = {
+        "selected": tab.selection,
+        "found": found,
+        "corrected": tab.corrected,
+        "rejected": preview.rejected.keys() if preview else _NOTHING,
+    }
+    overlay = tab.overlay
+    for index in range(_MOST_PANES):
+        pane = tab.panes[index] if index < len(tab.panes) else Pane("aten")
+        drawn = pane.tables(result, overlay, marks)
+        tables |= {f"{index}/{name}": table for name, table in drawn.items()}
+        html[f"pane{index}"] = render("pane", index=index, pane=pane, stages=STAGES, **common)
+
+    used = set(overlay.classes.values())
+    html["toolbar"] = render(
+        "toolbar",
+        overlays=OVERLAYS,
+        found=found,
+        problem=problem,
+        legend={label: c for label, c in overlay.legend.items() if label in used or overlay.ranked},
+        measuring=OVERLAYS[tab.overlay_name].needs_errors
+        and not used
+        and ERRORS not in now.failures,
+        moved=[node.name for node in placements if is_moved(node)],
+        **common,
+    )
+    html["tray"] = render(
+        "tray",
+        colours=target_colours(now.plan),
+        counts=Counter(node.actual for node in placements),
+        total=len(now.project.graph.ops),
+        dragged=len(tab.selected_ops) if tab.dragging else 0,
+        reasons=group_reasons(now.project.graph, preview.rejected) if preview else [],
+        **common,
+    )
+    return tables
+
+
+def dock_tables(tab: Tab) -> Tables:
+    """The page's panel. It stands still during a drag, to leave the drop all the time there is."""
+    if tab.dragging:
+        return {}
+    return {"dock": {"dock": PANELS[tab.page](tab) if tab.now.project and tab.drawn else ""}}
+
+
+def _dialog(tab: Tab) -> dict[str, Any]:
+    assert tab.dialog
+    colours = target_colours(tab.now.plan) if tab.now.project else {}
+    return {"tab": tab, "colours": colours, "error": tab.dialog.error, **tab.dialog.fields}
+
+
+@lru_cache(maxsize=4)
+def _search(graph: Graph, query: str) -> tuple[frozenset[str], str | None]:
+    try:
+        return frozenset(search(graph, query)), None
+    except InputError as error:
+        return _NOTHING, str(error)

@@ -1,0 +1,95 @@
+"""Starts and stops the app."""
+
+import argparse
+import socket
+import threading
+import webbrowser
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import streamlit as st
+import uvicorn
+from starlette.middleware import Middleware
+from streamlit import config
+
+from hetq.errors import InputError
+from hetq.ui.guard import SameOriginOnly
+from hetq.ui.routes import routes
+from hetq.ui.studio import DEMO, Sources, Studio
+from hetq.ui.workbench import navigate
+
+_ADDRESS = "127.0.0.1"
+_USUAL_PORT = 8501
+_STREAMLIT_OPTIONS = {
+    "browser.gatherUsageStats": False,
+    "client.toolbarMode": "minimal",
+    "server.enableAgentApi": False,
+    "server.fileWatcherType": "none",
+}
+
+
+def serve(
+    model: str | None,
+    data: str | None,
+    plan: str | None,
+    *,
+    eval_data: str | None = None,
+    port: int | None = None,
+    open_browser: bool = True,
+) -> None:
+    """Serves the app on loopback until Ctrl-C. Without a port, on the usual one or any free one."""
+    with _listen(port) as listener:
+        url = f"http://{_ADDRESS}:{listener.getsockname()[1]}"
+        config.set_option("server.headless", True)
+        app = st.App(navigate, **app_parts(Sources(model or DEMO, data, plan, eval_data)))
+        print(f"hetq is at {url} (Ctrl-C stops it)", flush=True)
+        if open_browser:
+            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+        options = uvicorn.Config(
+            app, log_level="warning", ws_per_message_deflate=False, timeout_graceful_shutdown=2
+        )
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(options).run([listener])
+
+
+def app_parts(sources: Sources) -> dict[str, Any]:
+    """The arguments of `st.App`. All tabs share one studio, so a reload loses nothing."""
+    for option, value in _STREAMLIT_OPTIONS.items():
+        config.set_option(option, value)
+    studio = Studio(sources)
+    uploads = TemporaryDirectory(prefix="hetq-uploads-")
+
+    @asynccontextmanager
+    async def lifespan(_: st.App) -> AsyncIterator[None]:
+        with uploads:
+            studio.open(sources)
+            try:
+                yield
+            finally:
+                studio.close()
+
+    return {
+        "lifespan": lifespan,
+        "routes": routes(studio, Path(uploads.name)),
+        "middleware": [Middleware(SameOriginOnly)],
+    }
+
+
+def parse_sources(arguments: Sequence[str]) -> Sources:
+    parser = argparse.ArgumentParser(prog="streamlit run app.py --")
+    parser.add_argument("model", nargs="?", default=DEMO)
+    for option in ("--data", "--plan", "--eval-data"):
+        parser.add_argument(option)
+    return Sources(**vars(parser.parse_args(arguments)))
+
+
+def _listen(port: int | None) -> socket.socket:
+    try:
+        return socket.create_server((_ADDRESS, _USUAL_PORT if port is None else port))
+    except (OSError, OverflowError) as error:
+        if port is None:
+            return _listen(0)
+        raise InputError(f"Cannot listen on port {port}: {error}. Try another --port.") from None

@@ -1,0 +1,245 @@
+"""The open project and the work on it, shared by all tabs."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import xxhash
+
+from hetq.errors import HetqError, InputError, Superseded
+from hetq.plan import Plan
+from hetq.result import Finding, Progress, Result
+
+if TYPE_CHECKING:
+    from hetq.project import Project
+
+T = TypeVar("T")
+
+DEMO = "demo:digits"
+_LOWER = "lower"
+_VERIFY = "verify"
+_HEAD_START = 0.12
+"""Seconds that lowering waits, so that the prediction is painted before the two compete."""
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Sources:
+    model: str
+    data: str | None = None
+    plan: str | None = None
+    eval_data: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """The latest edit, and the result that it is compared with."""
+
+    label: str
+    before: Result | None
+    prediction: Result
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that tabs show of the project, at one moment."""
+
+    sources: Sources
+    project: "Project | None" = None
+    loading: str | None = None
+    load_error: str | None = None
+    revision: int = 0
+    """Counts edits. Work that began under another revision is dropped."""
+    result: Result | None = None
+    change: Change | None = None
+    progress: Progress | None = None
+    asked: frozenset[Hashable] = frozenset()
+    answers: Mapping[Hashable, Any] = field(default_factory=dict)
+    failures: Mapping[Hashable, str] = field(default_factory=dict)
+
+    @property
+    def opened(self) -> "Project":
+        if self.project is None:
+            raise InputError("Open a model first.")
+        return self.project
+
+    @property
+    def plan(self) -> Plan:
+        return self.result.plan if self.result else self.opened.plan
+
+    @property
+    def building(self) -> bool:
+        return _VERIFY in self.asked and _VERIFY not in self.answers and not self.failure
+
+    @property
+    def failure(self) -> str | None:
+        """Why lowering or verifying could not finish."""
+        return self.failures.get(_LOWER) or self.failures.get(_VERIFY)
+
+    def finding(self, key: str) -> Finding:
+        for finding in self.result.findings if self.result else ():
+            if finding_key(finding) == key:
+                return finding
+        raise InputError("That finding is out of date: the plan has changed since.")
+
+
+def finding_key(finding: Finding) -> str:
+    """Names a finding by content, as its place in the list changes while results land."""
+    return xxhash.xxh64_hexdigest(repr((finding.kind, finding.nodes, finding.message)).encode())
+
+
+def explain(error: Exception) -> str:
+    """What to tell the user. A fault of hetq's own also goes to the terminal, in full."""
+    if isinstance(error, HetqError):
+        return str(error)
+    _log.error("Unexpected error", exc_info=error)
+    return f"Unexpected {type(error).__name__}: {error}. The terminal has the details."
+
+
+class Studio:
+    """Edits are predicted at once, in the caller's thread. All else runs in the background."""
+
+    def __init__(self, sources: Sources) -> None:
+        self.now = Snapshot(sources)
+        self.trusted = {sources.model}
+        """The models that may run code: named on the command line, or confirmed in the page."""
+        self.listeners: set[Callable[[], None]] = set()
+        self._lock = threading.RLock()
+        self._opening: object = None
+
+    def open(self, sources: Sources) -> None:
+        """Replaces the project, unless the new one cannot be opened."""
+        opening = self._opening = object()
+
+        def load() -> None:
+            try:
+                import hetq
+                from hetq.lowering.workers import warm_up
+
+                project = hetq.open(
+                    sources.model, sources.data, sources.plan, eval_data=sources.eval_data
+                )
+            except Exception as error:
+                if self._opening is opening:
+                    self._update(loading=None, load_error=explain(error))
+                return
+            with self._lock:
+                retired: Project | None = project
+                if self._opening is opening:
+                    retired = self.now.project
+                    self.now = Snapshot(sources, project, revision=self.now.revision + 1)
+                    self._update()
+                    warm_up()
+            if retired:
+                retired.close()
+
+        self._update(loading=sources.model, load_error=None)
+        threading.Thread(target=load, daemon=True).start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._opening = None
+            project = self.now.project
+            self.now = Snapshot(self.now.sources, revision=self.now.revision + 1)
+        if project:
+            project.close()
+
+    def edit(self, label: str, change: Callable[["Project"], object], **sources: Any) -> None:
+        """Applies a change of the plan or the data, and publishes its prediction."""
+        with self._lock:
+            old, project = self.now, self.now.opened
+            change(project)
+            result = project.predict(wait=False)
+            settled = old.result and old.result.state != "predicted"
+            before = old.result if settled or not old.change else old.change.before
+            self.now = Snapshot(
+                replace(old.sources, **sources),
+                project,
+                loading=old.loading,
+                revision=old.revision + 1,
+            )
+            self._update(result=result, change=Change(label, before, result))
+
+    def confirm(self) -> None:
+        """Predicts and lowers the current plan, unless that has begun."""
+
+        def lower(project: "Project", revision: int) -> None:
+            if not self.now.result:
+                self._repredict()
+            time.sleep(_HEAD_START)
+            if self.now.revision == revision:
+                project.probe(self._repredict)
+                self._land(revision, project.lower(lambda step: self._step(revision, step)))
+
+        self._start(_LOWER, lower)
+
+    def verify(self) -> None:
+        """Links and runs the current plan once it is lowered, unless that has begun."""
+
+        def verify(project: "Project", revision: int) -> None:
+            self._land(revision, project.verify(lambda step: self._step(revision, step)))
+
+        if _LOWER in self.now.answers:
+            self._start(_VERIFY, verify)
+
+    def ask(self, key: Hashable, work: Callable[["Project"], T]) -> T | None:
+        """The answer for the current plan, or None while it is worked out, after lowering."""
+        if _LOWER in self.now.answers:
+            self._start(key, lambda project, _: work(project))
+        return self.now.answers.get(key)
+
+    def _repredict(self) -> None:
+        """New verdicts improve the prediction, and the previews of a drag."""
+        old = self.now
+        with suppress(Superseded):
+            if old.project and (not old.result or old.result.state == "predicted"):
+                result = old.project.predict(wait=False)
+                with self._lock:
+                    if self.now.revision == old.revision and self.now.result is old.result:
+                        self._update(result=result)
+        self._update()
+
+    def _start(self, key: Hashable, work: Callable[["Project", int], object]) -> None:
+        with self._lock:
+            project, revision = self.now.project, self.now.revision
+            if project is None or key in self.now.asked:
+                return
+            self._update(asked=self.now.asked | {key})
+
+        def run() -> None:
+            try:
+                outcome, value = "answers", work(project, revision)
+            except Superseded:
+                return
+            except Exception as error:
+                if self.now.revision != revision:
+                    return
+                outcome, value = "failures", explain(error)
+            with self._lock:
+                if self.now.revision == revision:
+                    self._update(**{outcome: {**getattr(self.now, outcome), key: value}})
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def _step(self, revision: int, progress: Progress) -> None:
+        with self._lock:
+            shown = self.now.result
+            if self.now.revision == revision:
+                pending = not shown or shown.state == "predicted"
+                self._update(progress=progress, result=(pending and progress.result) or shown)
+
+    def _land(self, revision: int, result: Result) -> None:
+        with self._lock:
+            if self.now.revision == revision:
+                self._update(result=result, progress=None)
+
+    def _update(self, **changes: Any) -> None:
+        with self._lock:
+            self.now = replace(self.now, **changes)
+            for listener in tuple(self.listeners):
+                listener()

@@ -1,0 +1,184 @@
+"""What one browser tab is looking at. The project itself is the studio's."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from hetq.graph.model import Node, Stage
+from hetq.result import NodeError, Preview, Result
+from hetq.ui.overlays import OVERLAYS, Facts, Overlay
+from hetq.ui.pane import Pane
+from hetq.ui.studio import Studio
+from hetq.ui.views import View, aten_view, lowered_view
+
+ERRORS = "errors"
+"""The key under which the studio keeps the error of each node."""
+_LEAST_OVERVIEW_ZOOM = 0.6
+
+
+@dataclass(frozen=True, slots=True)
+class Dialog:
+    template: str
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TableOrder:
+    column: str = "order"
+    descending: bool = False
+    page: int = 0
+
+
+class Tab:
+    def __init__(self, studio: Studio) -> None:
+        self.studio = studio
+        self.now = studio.now
+        self.page = "explorer"
+        self.overlay_name = "actual"
+        self.effects: list[dict[str, Any]] = []
+        self.panes = [Pane("aten")]
+        self._reset()
+
+    def _reset(self) -> None:
+        self.panes = [Pane("aten", self.panes[0].room)]
+        self.drawn = False
+        """Whether the graph is on screen. Until then nothing else may take time."""
+        self.selection: frozenset[str] = frozenset()
+        """Names in the ATen graph, whichever view they were selected in."""
+        self.focus: Node | None = None
+        """The clicked node, where it is not one of the ATen graph."""
+        self.query = ""
+        self.dragging = False
+        self.hovered: str | None = None
+        self.previews: Mapping[str, Preview] = {}
+        self.finding: str | None = None
+        self.order = TableOrder()
+        self.dialog: Dialog | None = None
+        self.download_revision: int | None = None
+        """The revision whose program this tab is waiting to download."""
+        self.corrected: frozenset[str] = frozenset()
+        self._overlay: tuple[tuple[object, ...], Overlay] | None = None
+
+    def catch_up(self) -> None:
+        """Takes the studio's latest snapshot, and asks for what this tab still lacks."""
+        old, now = self.now, self.studio.now
+        self.now = now
+        if now.project is not old.project:
+            self._reset()
+        if now.project is None:
+            return
+        if now.result is not old.result:
+            self._note_corrections()
+        if self.drawn:
+            self.studio.confirm()
+        if self.page in ("debug", "accuracy") or self.download_revision == now.revision:
+            self.studio.verify()
+        self._deliver()
+        for pane in self.panes:
+            self._supply(pane)
+        if self.dragging:
+            self.previews = now.project.preview(self.selected_ops)
+
+    @property
+    def result(self) -> Result | None:
+        return self.now.result if self.drawn else None
+
+    @property
+    def selected_ops(self) -> list[str]:
+        if not self.selection:
+            return []
+        return [node.name for node in self.now.opened.graph.ops if node.name in self.selection]
+
+    @property
+    def overlay(self) -> Overlay:
+        kind = OVERLAYS[self.overlay_name]
+        errors = self.errors() if kind.needs_errors else None
+        inputs = (kind, self.result, errors)
+        if not self._overlay or any(
+            a is not b for a, b in zip(inputs, self._overlay[0], strict=True)
+        ):
+            self._overlay = inputs, kind.make(Facts(self.now.opened.graph, self.result, errors))
+        return self._overlay[1]
+
+    def errors(self) -> Mapping[str, NodeError] | None:
+        self.studio.ask(ERRORS, lambda project: project.node_errors())
+        return self.now.answers.get(ERRORS)
+
+    def select(self, names: Iterable[str], *, reveal: bool = False) -> None:
+        self.selection = frozenset(names).intersection(self.now.opened.graph.nodes)
+        self.focus = self.finding = None
+        if reveal:
+            self.reveal(range(len(self.panes)))
+
+    def reveal(self, panes: Iterable[int], *, gently: bool = False) -> None:
+        """Brings the selection into sight. `gently` keeps the camera if it is in sight already."""
+        for index in panes:
+            if rect := self.panes[index].reveal(self.selection):
+                self.effect("look", pane=index, rect=rect, glide=True, gently=gently)
+
+    def set_stages(self, stages: Iterable[Stage]) -> None:
+        kept = dict(enumerate(self.panes))
+        self.panes = [
+            kept[at] if at in kept and kept[at].stage == stage else Pane(stage)
+            for at, stage in enumerate(stages)
+        ]
+        for at, pane in enumerate(self.panes):
+            pane.room = pane.room or kept.get(at, kept[0]).room
+
+    def effect(self, do: str, **arguments: Any) -> None:
+        self.effects.append({"do": do, **arguments})
+
+    def say(self, text: str, tone: Literal["plain", "warning", "error"] = "plain") -> None:
+        self.effect("toast", text=text, tone=tone)
+
+    def _supply(self, pane: Pane) -> None:
+        stage, graph = pane.stage, self.now.opened.graph
+        if stage == "aten":
+            view: View | None = pane.view or aten_view(graph)
+        else:
+            result = self.now.result
+            self.studio.ask(stage, lambda project: lowered_view(project, stage, result))
+            view = self.now.answers.get(stage) or pane.view
+        if view and pane.room and view is not pane.view:
+            first = pane.view is None
+            pane.load(view)
+            if pane.untouched:
+                self.fit(self.panes.index(pane), readable=True)
+            if first and self.selection:
+                self.reveal([self.panes.index(pane)], gently=True)
+
+    def fit(self, index: int, *, readable: bool = False) -> None:
+        """Shows the whole graph or, if that would not be `readable`, its beginning."""
+        if outline := self.panes[index].outline:
+            least = _LEAST_OVERVIEW_ZOOM if readable else 0
+            self.effect("look", pane=index, rect=outline.bounds(), least=least)
+
+    def _note_corrections(self) -> None:
+        known, change, result = self.corrected, self.now.change, self.now.result
+        self.corrected = frozenset()
+        if change and result and result is not change.prediction:
+            predicted = change.prediction.nodes
+            self.corrected = frozenset(
+                name for name, node in result.nodes.items() if node.actual != predicted[name].actual
+            )
+            if self.corrected - known:
+                count = len(self.corrected)
+                self.say(f"The prediction was corrected for {count} of the ops.", "warning")
+
+    def _deliver(self) -> None:
+        now = self.now
+        if self.download_revision is None:
+            return
+        if self.download_revision != now.revision:
+            self.say("The plan changed, so the build was dropped.", "warning")
+        elif now.failure:
+            self.say(now.failure, "error")
+        elif not now.result or now.result.state != "verified":
+            return
+        elif now.result.pte:
+            self.effect("download", url="/hetq/download/pte")
+        else:
+            self.say("The program failed its checks, so there is nothing to download.", "error")
+            self.effect("navigate", page="debug")
+        self.download_revision = None

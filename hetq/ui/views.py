@@ -1,0 +1,67 @@
+"""The three views of a model, each as a hierarchy that is linked to the ATen graph."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from hetq.errors import HetqError
+from hetq.graph.folding import QDQ, fold_qdq
+from hetq.graph.hierarchy import Hierarchy
+from hetq.graph.model import Graph, ModuleCall, Node, Stage
+from hetq.plan import PORTABLE
+from hetq.result import Result
+
+if TYPE_CHECKING:
+    from hetq.project import Project
+
+STAGES: Mapping[Stage, str] = {"aten": "ATen", "quantized": "Quantized", "edge": "Edge"}
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    stage: Stage
+    tree: Hierarchy
+    origins: tuple[str | None, ...]
+    """For each node, the ATen node that it stands for. A q/dq node of hetq's stands for none."""
+    homes: tuple[str | None, ...] | None = None
+    """For each op of the Edge graph, its target: the parts of one ATen op may run apart."""
+
+
+def aten_view(graph: Graph) -> View:
+    return View("aten", Hierarchy(graph), tuple(graph.nodes))
+
+
+def lowered_view(project: "Project", stage: Stage, result: Result | None) -> View:
+    graph = project.view(stage)
+    if graph is None or result is None:
+        raise HetqError(f"There is no {STAGES[stage]} graph, as lowering failed. See Debug.")
+
+    def home(node: Node) -> str:
+        return PORTABLE if node.delegate is None else result.delegates[node.delegate].target
+
+    def region(node: Node) -> Hashable:
+        if node.kind != "op":
+            return node.kind
+        if stage == "edge":
+            return node.delegate
+        placement = result.nodes.get(node.origin or "")
+        return placement and (placement.actual, placement.delegate)
+
+    def regroup(node: Node) -> Node:
+        """A boundary's q/dq nodes leave their modules, so no closed group hides them."""
+        scope = () if node.kind in QDQ else node.scope
+        if stage == "edge" and node.delegate is None:
+            scope = ()
+        elif stage == "edge" and node.delegate is not None:
+            scope = (ModuleCall(f"delegate {node.delegate + 1}", home(node)), *scope)
+        return replace(node, scope=scope)
+
+    nodes = [regroup(node) for node in fold_qdq(graph, region).nodes.values()]
+    origins = [None if node.kind in QDQ else node.origin or node.name for node in nodes]
+    homes = [home(node) if node.kind == "op" else None for node in nodes]
+    return View(
+        stage,
+        Hierarchy(Graph(nodes), keep_outermost=stage == "edge"),
+        tuple(name if name in project.graph.nodes else None for name in origins),
+        tuple(homes) if stage == "edge" else None,
+    )

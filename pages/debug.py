@@ -1,0 +1,5 @@
+"""The findings, worst first, with their fixes."""
+
+from hetq.ui.workbench import show
+
+show("debug", overlay="actual", dock=440)
