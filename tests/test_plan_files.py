@@ -71,6 +71,7 @@ def test_dict_may_hold_tuples_and_targets():
         ('"folder"', '"deep": ' + "[" * 40 + "]" * 40 + ', "folder"', "nested over 32 levels"),
         (TEXT, "[" * 100_000, "nested over 32 levels"),
         (TEXT, " " * (MAX_BYTES + 1), "over 8 MiB"),
+        (TEXT, f"```json\n{TEXT}```", "Remove the ``` lines"),
         (TEXT, "[]", "expected an object"),
         (TEXT, "", "It is empty"),
     ],

@@ -9,7 +9,8 @@ import sympy
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
+from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from hetq.errors import InputError, nearest
@@ -32,6 +33,8 @@ class Slot:
     """For a dynamic integer, its one expression."""
     fixed: bool = False
     value: Any = None
+    vocabulary: int | None = None
+    """How many rows the embedding that it indexes has."""
 
 
 class Signature:
@@ -45,7 +48,7 @@ class Signature:
         self._parameters = _parameters(program)
         paths = [path for name, spec in self._parameters.items() for path in _paths(name, spec)]
         self.slots = [
-            _slot(argument, path, nodes[argument.name].meta.get("val"))
+            _slot(argument, path, nodes[argument.name])
             for argument, path in zip(arguments, paths, strict=True)
         ]
         self.free = [slot for slot in self.slots if not slot.fixed]
@@ -136,13 +139,17 @@ class Signature:
     def _bind(self, expression: sympy.Expr, size: Any, bound: dict[sympy.Symbol, int]) -> bool:
         if expression.is_number:
             return int(expression) == size
-        for symbol in expression.free_symbols - bound.keys():
-            bound[symbol] = solve_axis(expression, size)
-            limits = self._ranges[symbol]
-            # Tracing assumes sizes of at least 2, and torch itself lets 1 through all the same.
-            if not (1 if limits.lower <= 2 else limits.lower) <= bound[symbol] <= limits.upper:
-                return False
-        return bool(expression.subs(bound) == size)
+        rest = expression.subs(bound)
+        if rest.is_number:
+            return int(rest) == size
+        if len(rest.free_symbols) > 1 or not rest.is_polynomial() or sympy.degree(rest) != 1:
+            return True  # Only running the model can tell.
+        (symbol,) = rest.free_symbols
+        value = bound[symbol] = solve_axis(rest, size)
+        limits = self._ranges[symbol]
+        # Tracing assumes sizes of at least 2, and torch itself lets 1 through all the same.
+        least = 1 if limits.lower <= 2 else limits.lower
+        return bool(least <= value <= limits.upper and rest.subs(bound) == size)
 
 
 def as_tensor(value: Any) -> Tensor:
@@ -189,17 +196,40 @@ def _convert(value: Any, slot: Slot) -> Any:
             problem = f"holds values that are infinite as {slot.dtype}"
     elif not torch.equal(tensor.to(given.dtype), given):
         problem = f"holds {given.dtype} values that do not fit the model's {slot.dtype}"
+    elif slot.vocabulary and (outside := (tensor < 0) | (tensor >= slot.vocabulary)).any():
+        problem = (
+            f"holds {int(tensor[outside][0])}, but its embedding has {slot.vocabulary} rows. "
+            "Use the model's own tokenizer"
+        )
     if problem:
         raise InputError(f"input {slot.path!r} {problem}.")
     return tensor
 
 
-def _slot(argument: Any, path: str, traced: Any) -> Slot:
+def _slot(argument: Any, path: str, node: Node) -> Slot:
+    traced = node.meta.get("val")
     if isinstance(argument, ConstantArgument):
         return Slot(argument.name, path, fixed=True, value=argument.value)
-    if isinstance(argument, TensorArgument):
-        return Slot(argument.name, path, traced.dtype, tuple(map(_expression, traced.shape)))
-    return Slot(argument.name, path, shape=(_expression(traced),))
+    if isinstance(traced, Tensor):
+        shape = tuple(map(_expression, traced.shape))
+        vocabulary = min(_embedding_sizes(node), default=None)
+        return Slot(argument.name, path, traced.dtype, shape, vocabulary=vocabulary)
+    if isinstance(traced, int | torch.SymInt):
+        return Slot(argument.name, path, shape=(_expression(traced),))
+    raise InputError(
+        f"The model's input {path!r} is a {type(traced).__name__}, which ExecuTorch cannot take. "
+        "Pass it as a tensor, and export again."
+    )
+
+
+def _embedding_sizes(node: Node) -> Iterator[int]:
+    aten = torch.ops.aten
+    for user in node.users:
+        if user.target in (aten.view.default, aten.reshape.default):
+            yield from _embedding_sizes(user)
+        elif user.target is aten.embedding.default and user.args[1] is node:
+            if isinstance(rows := user.all_input_nodes[0].meta["val"].shape[0], int):
+                yield rows
 
 
 def _expression(size: int | torch.SymInt) -> sympy.Expr:

@@ -80,6 +80,8 @@ def _advice(error: json.JSONDecodeError) -> str:
         return " JSON has no comments."
     if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("]", "}"))):
         return " Remove the comma before the closing bracket."
+    if after.startswith("```"):
+        return " Remove the ``` lines around it."
     if after.startswith(("'", "“", "”")):
         return ' Use straight double quotes: ".'
     return ""

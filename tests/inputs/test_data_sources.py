@@ -231,6 +231,32 @@ def test_bad_sample_for_dynamic_integer_inputs(text, sample, message):
         load_data([sample], text)
 
 
+def test_token_beyond_the_vocabulary():
+    model = load_model((nn.Embedding(12, 2), (IDS[:1],)))
+    with pytest.raises(
+        InputError, match="sample 2: input 'input' holds 12, but its embedding has 12"
+    ):
+        load_data(IDS, model)
+
+
+class Related(nn.Module):
+    def forward(self, a, b, both, count):
+        return (torch.cat([a, b]) + both) * count
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_axes_that_depend_on_each_other_and_a_dynamic_integer(tmp_path, saved):
+    shapes = *[{0: Dim.AUTO}] * 3, Dim.DYNAMIC
+    model = load_model((Related(), (X[:2], X[:3], X[:5], 7), shapes))
+    if saved:
+        torch.export.save(model.program, tmp_path / "model.pt2")
+        model = load_model(tmp_path / "model.pt2")
+    (sample,) = load_data([(X[:4], X[:2], X, np.int64(9))], model).samples
+    assert_close(model.program.module()(*sample), Related()(X[:4], X[:2], X, 9))
+    with pytest.raises(InputError, match="input 'both' has the shape"):
+        load_data([(X[:4], X[:3], X, 9)], model)
+
+
 def test_labels_that_are_not_classes_are_left_out(one):
     data = load_data({"x": X, "labels": X}, one)
     assert data.labels is None
