@@ -1,0 +1,29 @@
+"""Place one model on several ExecuTorch backends, each with its own quantizer."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hetq.errors import HetqError, InputError, Superseded
+
+if TYPE_CHECKING:
+    from hetq.plan import Plan
+    from hetq.project import Project, open
+    from hetq.result import Result
+
+__all__ = ["HetqError", "InputError", "Plan", "Project", "Result", "Superseded", "open"]
+
+# Importing torch takes seconds, which `hetq --help` and a plan's errors must not wait for.
+_LAZY = {
+    "Plan": "hetq.plan",
+    "Project": "hetq.project",
+    "Result": "hetq.result",
+    "open": "hetq.project",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'hetq' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -105,7 +105,9 @@ class Plan(_Strict):
 
 STARTER_PLAN = Plan(
     targets={
-        "npu_a": Target(backend="ethos-u", options={"target": "ethos-u85-256"}, quantization="int8"),
+        "npu_a": Target(
+            backend="ethos-u", options={"target": "ethos-u85-256"}, quantization="int8"
+        ),
         "npu_b": Target(backend="tosa", quantization="int8"),
         "cpu": Target(backend="xnnpack", quantization="int8"),
         "cpu_float": Target(backend="xnnpack", quantization="none"),

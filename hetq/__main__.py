@@ -1,0 +1,3 @@
+from hetq.cli import main
+
+main()

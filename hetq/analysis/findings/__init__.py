@@ -1,0 +1,34 @@
+"""Things that are wrong or wasteful in a partition. Each finder is a function of a `Situation`."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from hetq.analysis.findings import cuts, fallbacks, leftovers
+from hetq.analysis.situation import Situation
+from hetq.result import Finding
+
+_FINDERS = (
+    fallbacks.turned_down,
+    fallbacks.partly_delegated,
+    fallbacks.safeguards,
+    leftovers.missing_kernels,
+    leftovers.quantized_on_portable,
+    leftovers.dangling_qdq,
+    cuts.fused_patterns,
+    cuts.islands,
+    cuts.split_regions,
+    cuts.mismatched_qparams,
+)
+_ORDER = {"error": 0, "warning": 1, "info": 2}
+
+
+def find(now: Situation, more: Iterable[Finding] = ()) -> tuple[Finding, ...]:
+    """Worst first, each with its source line."""
+    found = [*more, *(finding for finder in _FINDERS for finding in finder(now))]
+    found.sort(key=lambda finding: _ORDER[finding.severity])
+    return tuple(
+        replace(finding, source=now.graph.nodes[finding.nodes[0]].source)
+        if finding.nodes
+        else finding
+        for finding in found
+    )

@@ -1,0 +1,78 @@
+"""What lowering left outside the delegates."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from hetq.analysis import fixes
+from hetq.analysis.situation import Situation
+from hetq.analysis.words import count, naming
+from hetq.ir import ops
+from hetq.ir.program import DELEGATE, Program, Step
+from hetq.result import Finding
+
+
+def missing_kernels(now: Situation) -> Iterator[Finding]:
+    groups: dict[str, list[str]] = defaultdict(list)
+    for part in now.partition.parts:
+        for name, op in part.answer.lowered.kernelless.items() if part.answer.lowered else ():
+            groups[op.removeprefix("edge.")].append(name)
+    for op, nodes in groups.items():
+        yield Finding(
+            "error",
+            "no-kernel",
+            tuple(nodes),
+            f"{naming(now.graph, nodes)} needs {op}, which no target takes and for which "
+            "ExecuTorch has no kernel, so the program would not load. "
+            "Write it with other ops, or place it on a target that has it.",
+        )
+
+
+def _edges(now: Situation) -> Iterator[Program]:
+    return (part.answer.lowered.edge for part in now.partition.parts if part.answer.lowered)
+
+
+def _dequantized(edge: Program, step: Step) -> bool:
+    """Whether the step reads a dequantized tensor."""
+    return any(
+        edge.by_name[name].base in ops.DEQUANTIZE for name in step.reads if name in edge.by_name
+    )
+
+
+def quantized_on_portable(now: Situation) -> Iterator[Finding]:
+    names = {
+        step.origin: None
+        for edge in _edges(now)
+        for step in edge.steps
+        if step.op != DELEGATE
+        and step.base not in ops.QDQ
+        and ops.family(step.base) not in ops.MOVES
+        if _dequantized(edge, step) and any(u.base in ops.QUANTIZE for u in edge.users[step.name])
+    }
+    if nodes := tuple(name for name in names if name in now.requested):
+        yield Finding(
+            "warning",
+            "quantized-on-portable",
+            nodes,
+            f"{naming(now.graph, nodes)}: quantized, but left on portable kernels, which "
+            "dequantize, compute in float and quantize again. That costs time and gains nothing.",
+            fixes=() if now.model.quantized else tuple(fixes.keep_in_float(now, nodes)),
+        )
+
+
+def dangling_qdq(now: Situation) -> Iterator[Finding]:
+    """Those at a region's ends belong to its boundaries."""
+    steps = [
+        step
+        for edge in _edges(now)
+        for step in edge.steps
+        if step.base in ops.QDQ and step.name not in edge.returned
+        if not any(name in edge.inputs for name in step.reads)
+    ]
+    if nodes := tuple(dict.fromkeys(s.origin or "" for s in steps if s.origin in now.requested)):
+        yield Finding(
+            "warning",
+            "dangling-qdq",
+            nodes,
+            f"{count(len(steps), 'q/dq op')} next to {naming(now.graph, nodes)} went into no delegate. "
+            "They run on portable kernels, so the runtime must link the quantized kernel library.",
+        )

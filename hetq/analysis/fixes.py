@@ -1,0 +1,53 @@
+"""The changes to a plan that findings offer."""
+
+from collections.abc import Collection, Iterator
+
+from hetq.analysis.situation import Situation
+from hetq.backends import registry
+from hetq.plan import Plan, Target
+from hetq.plan.rules import with_selection
+from hetq.result import Fix
+
+_FLOAT = Target(backend="xnnpack", quantization="none")
+
+
+def move(
+    now: Situation, nodes: Collection[str], target: str, label: str | None = None
+) -> Iterator[Fix]:
+    if now.state != "predicted" and any(now.requested[name] != target for name in nodes):
+        yield Fix(label or f"Move to {target}", with_selection(now.plan, now.graph, target, nodes))
+
+
+def keep_in_float(now: Situation, nodes: Collection[str]) -> Iterator[Fix]:
+    yield from _retarget(now, nodes, _FLOAT, "cpu_float", "Keep in float")
+
+
+def run_on_portable(now: Situation, nodes: Collection[str]) -> Iterator[Fix]:
+    yield from _retarget(
+        now, nodes, Target(backend="portable"), "portable", "Run on portable kernels"
+    )
+
+
+def widen(now: Situation, nodes: Collection[str], target: str) -> Iterator[Fix]:
+    """To 16-bit activations, where the target's backend has them."""
+    current = now.plan.targets.get(target)
+    if current and "a16w8" in registry.adapter(current).kind.schemes:
+        wide = current.model_copy(update={"quantization": "a16w8"})
+        yield from _retarget(now, nodes, wide, f"{target}_16", "Go to 16 bits")
+
+
+def _retarget(
+    now: Situation, nodes: Collection[str], wanted: Target, name: str, label: str
+) -> Iterator[Fix]:
+    """Uses the plan's own target of this kind, or else adds one."""
+    if now.state == "predicted":
+        return
+    plan: Plan = now.plan
+    adapter = registry.adapter(wanted)
+    if existing := next((n for n, a in registry.adapters(plan).items() if a == adapter), None):
+        yield from move(now, nodes, existing, f"{label} ({existing})")
+        return
+    while name in plan.targets:
+        name += "_"
+    plan = plan.model_copy(update={"targets": {**plan.targets, name: wanted}})
+    yield Fix(f"{label} (adds {name})", with_selection(plan, now.graph, name, nodes))

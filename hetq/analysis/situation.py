@@ -1,0 +1,189 @@
+"""A partition in the user's terms: where each of their ops runs, and what passes between them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from hetq.graph.model import Graph, QParams
+from hetq.ir.program import Spec
+from hetq.lowering.handoff import plan_handoffs, same_grid
+from hetq.lowering.model import FloatModel
+from hetq.lowering.placement import Move, Part, Partition
+from hetq.lowering.regions import cut
+from hetq.lowering.values import Handoff
+from hetq.plan import PORTABLE, Plan
+from hetq.result import Boundary, BoundaryKind, Delegate, Placement, State
+
+
+@dataclass(frozen=True)
+class Situation:
+    graph: Graph
+    model: FloatModel
+    plan: Plan
+    requested: Mapping[str, str]
+    partition: Partition
+    state: State
+    remembered: Mapping[object, Mapping[str, QParams]]
+    """By adapter, the output qparams that earlier lowerings found. They fill in a prediction."""
+
+    @cached_property
+    def part_of(self) -> Mapping[str, Part]:
+        return {unit: part for part in self.partition.parts for unit in part.region.units}
+
+    @cached_property
+    def leaders(self) -> Mapping[str, str | None]:
+        """The unit that each op goes with. One that computes nothing follows its first input."""
+        leaders: dict[str, str | None] = {}
+        for node in self.graph.ops:
+            near = (leaders.get(source) for source in node.inputs)
+            leaders[node.name] = self.model.owners.get(node.name) or next(filter(None, near), None)
+        return leaders
+
+    @cached_property
+    def followers(self) -> Mapping[str | None, list[str]]:
+        followers: dict[str | None, list[str]] = {}
+        for name, leader in self.leaders.items():
+            followers.setdefault(leader, []).append(name)
+        return followers
+
+    def journey(self, unit: str) -> tuple[Move, ...]:
+        """Each target that turned the unit down, the one whose region it stays in included."""
+        moves, part = self.partition.moves.get(unit, ()), self.part_of.get(unit)
+        if part and unit in part.answer.verdicts.rejected:
+            return (*moves, Move(part.target, part.answer.verdicts.rejected[unit]))
+        return moves
+
+    def actual(self, unit: str) -> str:
+        part = self.part_of.get(unit)
+        return part.target if part and unit not in part.answer.verdicts.rejected else PORTABLE
+
+    @cached_property
+    def calls(self) -> list[tuple[int, str, tuple[str, ...], int | None]]:
+        """For each delegate in running order: its part's number, its step, its units and size."""
+        calls: list[tuple[int, str, tuple[str, ...], int | None]] = []
+        for number, part in enumerate(self.partition.parts):
+            if lowered := part.answer.lowered:
+                for call, units in lowered.delegates.items():
+                    calls.append((number, call, units, lowered.edge.by_name[call].args[0].nbytes))
+            elif part.region.adapter.kind.name != PORTABLE:
+                calls += [(number, "", units, None) for units in self._likely_delegates(part)]
+        return calls
+
+    def _likely_delegates(self, part: Part) -> list[tuple[str, ...]]:
+        rejected = part.answer.verdicts.rejected
+        if not rejected:
+            return [part.region.units]
+        taken = {unit: unit not in rejected for unit in part.region.units}
+        reads = {unit: [s for s in self.model.reads[unit] if s in taken] for unit in taken}
+        return [units for is_taken, units in cut(reads, taken) if is_taken]
+
+    @cached_property
+    def delegates(self) -> tuple[Delegate, ...]:
+        parts, owners = self.partition.parts, self.model.owners
+        return tuple(
+            Delegate(
+                parts[number].target,
+                tuple(
+                    name
+                    for unit in units
+                    for name in self.followers.get(unit, ())
+                    if name in owners
+                ),
+                nbytes,
+            )
+            for number, _, units, nbytes in self.calls
+        )
+
+    @cached_property
+    def placements(self) -> dict[str, Placement]:
+        home = {unit: index for index, call in enumerate(self.calls) for unit in call[2]}
+        placements = {}
+        for node in self.graph.ops:
+            name, unit = node.name, self.leaders[node.name] or ""
+            requested, part = self.requested[name], self.part_of.get(unit)
+            actual = self.actual(unit) if unit else requested
+            lowered = part and part.answer.lowered
+            placements[name] = Placement(
+                name,
+                node.module,
+                node.op,
+                requested,
+                actual,
+                self._reason(name, unit, actual),
+                self.state != "predicted" or bool(lowered),
+                home.get(unit) if name in self.model.owners else None,
+                self._output_qparams(part, name),
+                lowered.input_qparams.get(name, {}) if lowered else {},
+            )
+        return placements
+
+    def _output_qparams(self, part: Part | None, name: str) -> QParams | None:
+        if part is None:
+            return None
+        if part.answer.lowered:
+            return part.answer.lowered.output_qparams.get(name)
+        return self.remembered.get(part.region.adapter, {}).get(name)
+
+    def _reason(self, name: str, unit: str, actual: str) -> str | None:
+        if name != unit:
+            moved = actual != self.requested[name]
+            return f"It does no work of its own, so it goes with {unit}." if moved else None
+        said = [f"Not on {m.target}, because {m.rejection.reason}." for m in self.journey(unit)]
+        part = self.part_of.get(unit)
+        if part and (partly := part.answer.verdicts.partly.get(unit)):
+            said.append(f"Partly on portable kernels, because {partly.reason}.")
+        return " ".join(said) or None
+
+    @cached_property
+    def boundaries(self) -> tuple[Boundary, ...]:
+        return tuple(self._boundaries())
+
+    def _boundaries(self) -> Iterator[Boundary]:
+        program, units = self.model.program, self.model.units
+        integers = self._integer_tensors()
+        for part in self.partition.parts:
+            readers: dict[str, dict[str, None]] = {}
+            for unit in part.region.units:
+                if any(self.part_of.get(source) is not part for source in self.model.reads[unit]):
+                    for step in self.model.steps[unit]:
+                        for name in step.reads:
+                            if self.part_of.get(units.get(name, ""), part) is not part:
+                                readers.setdefault(name, {})[step.origin or unit] = None
+            for name, consumers in readers.items():
+                if isinstance(spec := program.values[name], Spec):
+                    source, tensor = self.part_of[units[name]], program.by_name[name].origin or name
+                    given = self._output_qparams(source, tensor)
+                    taken = self._taken_as(part, name, tensor, next(iter(consumers)))
+                    kind: BoundaryKind = "float" if spec.dtype.is_floating_point else "direct"
+                    nbytes = program.nbytes(spec)
+                    if given and taken and (integers is None or name in integers):
+                        kind = "direct" if same_grid(given, taken) else "requantize"
+                        nbytes = program.numel(spec) * (
+                            (given.qmax - given.qmin).bit_length() + 7 >> 3
+                        )
+                    yield Boundary(
+                        tensor,
+                        source.target,
+                        part.target,
+                        tuple(consumers),
+                        kind,
+                        nbytes,
+                        given,
+                        taken,
+                    )
+
+    def _taken_as(self, part: Part, name: str, tensor: str, consumer: str) -> QParams | None:
+        if part.answer.lowered:
+            return part.answer.lowered.input_qparams.get(consumer, {}).get(name)
+        return self._output_qparams(part, tensor)
+
+    def _integer_tensors(self) -> set[str] | None:
+        """The tensors that pass as integers, or None until every region has been lowered."""
+        parts = self.partition.parts
+        lowered = [part.answer.lowered for part in parts if part.answer.lowered]
+        if len(lowered) < len(parts):
+            return None
+        handoffs: list[Handoff] = [part.region.handoff for part in parts]
+        if self.state != "verified":
+            handoffs = plan_handoffs(lowered, self.model.program.returned)
+        return {tensor for handoff in handoffs for tensor in handoff.gives}

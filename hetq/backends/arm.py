@@ -1,0 +1,130 @@
+"""Arm's backends. Both go through TOSA, which Arm's reference model runs on the host."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Literal
+
+from hetq.backends.contract import Backend, BackendOptions, DelegateCode, Log
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class ArmBackend(Backend):
+    schemes = {
+        "int8": "8-bit activations, 8-bit weights per channel",
+        "a16w8": "16-bit activations, 8-bit weights per channel",
+    }
+    runs_on = "reference"
+    takes_moves_alone = False
+
+    @classmethod
+    def missing(cls) -> str | None:
+        if find_spec("tosa_serializer") and find_spec("ethosu"):
+            return None
+        return "Arm's tools: pip install 'executorch[ethos-u]' (Linux, or macOS on Apple silicon)"
+
+    @abstractmethod
+    def compile_spec(self) -> Any: ...
+
+    def quantizer(self) -> Any:
+        from executorch.backends.arm.quantizer import arm_quantizer as arm
+
+        if self.scheme == "a16w8":
+            config = arm.get_symmetric_a16w8_quantization_config()
+        else:
+            config = arm.get_symmetric_quantization_config()
+        return arm.TOSAQuantizer(self.compile_spec()).set_global(config)
+
+    def logging_to(self, log: Log) -> AbstractContextManager[None]:
+        from hetq.upstream.arm import listening
+
+        return listening(log.rejections, log.runnable)
+
+    def explain(self, said: str, op: str) -> str | None:
+        if "BaseTOSASupportList" in said:
+            return f"{self.title} has no {op} operator"
+        if "not marked as quantized" in said or "not quantized" in said:
+            return f"Arm's quantizer leaves {op} in float here, and {self.title} runs only quantized ops"
+        if "only ops which are removed" in said:
+            return "it only reshapes, and no op around it is on the same target"
+        if "had fp dtype" in said:
+            return f"{op} would take a float tensor from outside the delegate, and {self.title} takes only integers"
+        return None
+
+    def run(self, code: DelegateCode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        import torch
+        import tosa_reference_model as reference
+
+        outputs, status = reference.run(
+            code.runnable or code.processed,
+            [tensor.contiguous().numpy() for tensor in inputs],
+            verbosity="NONE",
+        )
+        if status != reference.GraphStatus.TOSA_VALID:
+            raise RuntimeError(f"The TOSA reference model finds the graph {status.name}")
+        return [torch.from_numpy(output) for output in outputs]
+
+
+class Tosa(ArmBackend):
+    name = "tosa"
+    title = "TOSA"
+    note = (
+        "ExecuTorch's Python runtime has no TOSA backend, so it cannot load this .pte. "
+        "Accuracy comes from Arm's reference model."
+    )
+
+    def compile_spec(self) -> Any:
+        from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+
+        return TosaCompileSpec("TOSA-1.0+INT+int16" if self.scheme == "a16w8" else "TOSA-1.0+INT")
+
+    def partitioner(self) -> Any:
+        from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+
+        return TOSAPartitioner(self.compile_spec())
+
+
+class EthosUOptions(BackendOptions):
+    target: Literal[
+        "ethos-u55-32",
+        "ethos-u55-64",
+        "ethos-u55-128",
+        "ethos-u55-256",
+        "ethos-u65-256",
+        "ethos-u65-512",
+        "ethos-u85-128",
+        "ethos-u85-256",
+        "ethos-u85-512",
+        "ethos-u85-1024",
+        "ethos-u85-2048",
+    ] = "ethos-u85-256"
+    """The NPU and its number of MAC units."""
+    memory_mode: (
+        Literal["Sram_Only", "Shared_Sram", "Dedicated_Sram_384KB", "Dedicated_Sram_512KB"] | None
+    ) = None
+    """Vela's memory mode. Left out, ExecuTorch's default for the NPU."""
+
+
+class EthosU(ArmBackend):
+    name = "ethos-u"
+    title = "Arm Ethos-U"
+    Options = EthosUOptions
+    note = (
+        "The .pte runs on an Ethos-U device, not on this host. "
+        "Accuracy comes from the TOSA that Vela compiled, on Arm's reference model."
+    )
+
+    def compile_spec(self) -> Any:
+        from executorch.backends.arm.ethosu import EthosUCompileSpec
+
+        return EthosUCompileSpec(self.options.target, memory_mode=self.options.memory_mode)
+
+    def partitioner(self) -> Any:
+        from executorch.backends.arm.ethosu import EthosUPartitioner
+
+        return EthosUPartitioner(self.compile_spec())

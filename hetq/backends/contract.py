@@ -1,0 +1,106 @@
+"""What hetq needs to know of a backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+if TYPE_CHECKING:
+    from executorch.exir.backend.partitioner import Partitioner
+    from torch import Tensor, fx
+    from torchao.quantization.pt2e.quantizer import Quantizer
+
+
+class BackendOptions(BaseModel):
+    """The base of a backend's options. The GUI makes its form from the fields."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+@dataclass(frozen=True)
+class DelegateCode:
+    """What a backend compiled for one delegate."""
+
+    backend_id: str
+    processed: bytes
+    compile_specs: Sequence[Any]
+    named_data: Any = None
+    scratch_specs: Sequence[Any] = ()
+    runnable: bytes | None = None
+    """What `Log.runnable` held for `processed`."""
+
+
+@dataclass
+class Log:
+    """What a backend tells hetq while one region is lowered."""
+
+    rejections: list[tuple[fx.Node, str]] = field(default_factory=list)
+    """Nodes that the partitioner turned down, each with its words."""
+    runnable: dict[bytes, bytes] = field(default_factory=dict)
+    """For compiled bytes that the host cannot run, an earlier form of them that it can."""
+
+
+class Backend(ABC):
+    """An adapter for one ExecuTorch backend, with one choice of options and scheme.
+
+    hetq shows the quantizer and the partitioner one region as if it were the whole model, so
+    neither needs any scoping. It asks for new ones for each region, in a worker process: they may
+    raise, abort, hang or print. Import them inside the methods, so that an adapter that is not
+    used costs nothing.
+    """
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    schemes: ClassVar[Mapping[str, str]]
+    """A description for each quantization scheme's name. The first is the default."""
+    Options: ClassVar[type[BackendOptions]] = BackendOptions
+    runs_on: ClassVar[Literal["runtime", "reference"] | None] = None
+    """How the host runs a delegate: in ExecuTorch's runtime, through `run`, or not at all."""
+    note: ClassVar[str] = ""
+    """What a user should know before relying on it."""
+    takes_float: ClassVar[bool] = False
+    """Whether it can run an op that is not quantized."""
+    takes_moves_alone: ClassVar[bool] = True
+    """Whether it makes a delegate of ops that only reshape."""
+
+    def __init__(self, options: Any, scheme: str) -> None:
+        self.options = options
+        self.scheme = scheme
+
+    @classmethod
+    def missing(cls) -> str | None:
+        """What must be installed before it can be used here, and how."""
+        return None
+
+    @abstractmethod
+    def quantizer(self) -> Quantizer | None:
+        """None leaves the region in float."""
+
+    @abstractmethod
+    def partitioner(self) -> Partitioner | None:
+        """None leaves the region on portable kernels."""
+
+    def logging_to(self, log: Log) -> AbstractContextManager[Any]:
+        """A context, entered while a region is lowered, in which the backend fills `log`."""
+        return nullcontext()
+
+    def supports(self, node: fx.Node) -> bool | None:
+        """Whether it has this Edge node's operator at all. Explains a silent rejection."""
+        return None
+
+    def explain(self, said: str, op: str) -> str | None:
+        """Plain words for one of its rejections, as a clause that can follow "because"."""
+        return None
+
+    def repair(self, quantized: fx.GraphModule) -> list[tuple[fx.Node, str]]:
+        """Rewrites what the backend is known to miscompile. Returns what it did, by node."""
+        return []
+
+    def run(self, code: DelegateCode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Runs compiled bytes, if `runs_on` is `"reference"`."""
+        raise NotImplementedError(f"{self.name} has no reference model")

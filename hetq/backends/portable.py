@@ -1,0 +1,18 @@
+"""ExecuTorch's own CPU kernels."""
+
+from hetq.backends.contract import Backend
+
+
+class Portable(Backend):
+    name = "portable"
+    title = "Portable kernels"
+    schemes = {"none": "Float"}
+    runs_on = "runtime"
+    note = "Runs nearly every op, slowly."
+    takes_float = True
+
+    def quantizer(self) -> None:
+        return None
+
+    def partitioner(self) -> None:
+        return None

@@ -1,0 +1,230 @@
+"""The commands. Exit status: 0 done, 1 the model or the plan fails a check, 2 bad input or usage."""
+
+from __future__ import annotations
+
+import json
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hetq.backends import registry
+from hetq.cli import show
+from hetq.errors import HetqError, InputError
+from hetq.files import check_output, write_output
+from hetq.plan import Plan, Target, load_plan
+
+if TYPE_CHECKING:
+    from hetq.project import Project
+    from hetq.result import Result
+
+app = typer.Typer(
+    help="Place one model on several ExecuTorch backends, each with its own quantizer. "
+    "With no command, opens the app.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_MODEL_HELP = "A .pt2 file, demo:NAME or file.py:factory."
+Model = Annotated[str, typer.Argument(help=_MODEL_HELP, metavar="MODEL")]
+PlanFile = Annotated[Path, typer.Option("--plan", help="The plan, a JSON file.")]
+Data = Annotated[str | None, typer.Option(help="Calibration samples, such as a .npz file.")]
+EvalData = Annotated[str | None, typer.Option(help="Samples to measure accuracy on.")]
+Report = Annotated[Path | None, typer.Option(help="Write the report here, as JSON.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+BackendFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--backend-file", help="Run this Python file, and offer the backends in it."),
+]
+
+
+@app.command()
+def ui(
+    model: Annotated[str | None, typer.Argument(help=_MODEL_HELP, metavar="[MODEL]")] = None,
+    data: Data = None,
+    plan: Annotated[str | None, typer.Option(help="The plan to start from.")] = None,
+    eval_data: EvalData = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port to serve on.")] = None,
+    browser: Annotated[bool, typer.Option(help="Open the app in a browser.")] = True,
+    backend_files: BackendFiles = None,
+) -> None:
+    """Open the app. Without a model, on the demo."""
+    _register(backend_files)
+    if plan:
+        registry.adapters(load_plan(plan))
+    from hetq.ui.server import serve
+
+    serve(model, data, plan, eval_data=eval_data, port=port, open_browser=browser)
+
+
+@app.command()
+def build(
+    model: Model,
+    plan: PlanFile,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .pte file to write.")],
+    data: Data = None,
+    eval_data: EvalData = None,
+    report: Report = None,
+    backend_files: BackendFiles = None,
+) -> None:
+    """Lower, link and verify, and write the .pte if it passes."""
+    _register(backend_files)
+    _check_outputs([output, report], [model, plan, data, eval_data])
+    with _open(model, data, load_plan(plan), eval_data) as project, show.progress() as progress:
+        result = project.build(output, progress)
+    _conclude(result, report, f"Wrote {output}" if result.ok else f"Did not write {output}")
+
+
+@app.command()
+def check(
+    model: Model,
+    plan: PlanFile,
+    data: Data = None,
+    eval_data: EvalData = None,
+    report: Report = None,
+    backend_files: BackendFiles = None,
+) -> None:
+    """Do all that build does, but write no .pte. Exits with 1 if the plan fails."""
+    _register(backend_files)
+    _check_outputs([report], [model, plan, data, eval_data])
+    with _open(model, data, load_plan(plan), eval_data) as project, show.progress() as progress:
+        result = project.verify(progress)
+    _conclude(result, report, "The plan passes" if result.ok else "The plan fails")
+
+
+@app.command()
+def diagnose(
+    model: Model,
+    backend: Annotated[
+        list[str],
+        typer.Option(
+            help="NAME or NAME:SCHEME, then any ,OPTION=VALUE. "
+            "Given twice, the second takes what the first rejects."
+        ),
+    ],
+    data: Data = None,
+    report: Report = None,
+    reproducers: Annotated[
+        Path | None, typer.Option(help="A folder for a reproducer of each backend failure.")
+    ] = None,
+    backend_files: BackendFiles = None,
+) -> None:
+    """Put the whole model on a backend, and explain all that goes wrong."""
+    _register(backend_files)
+    _check_outputs([report], [model, data])
+    if len(backend) > 2:
+        raise InputError("Give --backend once or twice. For more targets, write a plan.")
+    targets = {text: _target(text) for text in backend}
+    with _open(model, data, Plan(targets=targets, default=backend[-1]), None) as project:
+        if len(targets) == 2:
+            project.place_selection(backend[0], [node.name for node in project.graph.ops])
+        with show.progress() as progress:
+            result = project.verify(progress)
+        for finding in result.findings:
+            if reproducers and finding.reproducible:
+                reproducers.mkdir(parents=True, exist_ok=True)
+                name = f"{finding.kind}-{finding.nodes[0]}.zip"
+                write_output(reproducers / name, project.reproducer(finding))
+    _conclude(result, report, "It builds" if result.ok else "It does not build", everything=True)
+
+
+@app.command()
+def inspect(model: Model, as_json: Json = False) -> None:
+    """List a model's inputs, modules and ops: the names that a plan uses."""
+    import hetq
+
+    with hetq.open(model) as project:
+        graph = project.graph
+    if not as_json:
+        return show.model(project.name, graph)
+
+    def ends(kind: str) -> list[dict[str, Any]]:
+        return [asdict(t) for node in graph.nodes.values() if node.kind == kind for t in node.outputs]
+
+    nodes = [
+        {
+            "name": node.name,
+            "module": node.module,
+            "op": node.op,
+            "inputs": node.inputs,
+            "outputs": list(map(asdict, node.outputs)),
+            "weights": list(map(asdict, node.weights)),
+            "macs": node.macs,
+            "source": node.source,
+        }
+        for node in graph.ops
+    ]
+    content = {"name": project.name, "inputs": ends("input"), "outputs": ends("output")}
+    print(json.dumps({**content, "modules": list(graph.modules), "nodes": nodes}, indent=2))
+
+
+@app.command()
+def backends(as_json: Json = False, backend_files: BackendFiles = None) -> None:
+    """List the backends, and what each can do on this machine."""
+    _register(backend_files)
+    if as_json:
+        print(json.dumps([asdict(info) for info in registry.describe()], indent=2))
+    else:
+        show.backends(registry.describe())
+
+
+def _register(files: list[Path] | None) -> None:
+    for file in files or ():
+        registry.register_file(file)
+
+
+def _target(text: str) -> Target:
+    head, *options = text.split(",")
+    name, _, scheme = head.partition(":")
+    pairs = (option.partition("=") for option in options)
+    target = Target(backend=name, quantization=scheme or None, options={k: v for k, _, v in pairs})
+    try:
+        registry.adapter(target)
+    except InputError as error:
+        raise InputError(f"--backend {text}: {error}") from None
+    return target
+
+
+def _check_outputs(outputs: list[Path | None], inputs: list[str | Path | None]) -> None:
+    taken = {Path(name).resolve() for name in inputs if name}
+    for output in filter(None, outputs):
+        if check_output(output).resolve() in taken:
+            raise InputError(f"{output} is named twice; writing it would destroy the other file.")
+        taken.add(output.resolve())
+
+
+def _open(model: str, data: str | None, plan: Plan, eval_data: str | None) -> Project:
+    registry.adapters(plan)
+    import hetq
+    from hetq.lowering.workers import warm_up
+
+    # The workers import their stack while this process imports its own.
+    warm_up()
+    with show.status(f"Opening {model}"):
+        return hetq.open(model, data, plan, eval_data=eval_data)
+
+
+def _conclude(result: Result, report: Path | None, verdict: str, everything: bool = False) -> None:
+    show.result(result, verdict, everything)
+    if report:
+        write_output(report, (json.dumps(result.to_dict(), indent=2) + "\n").encode())
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    first = arguments[0] if arguments else "--"
+    # A model's name always has a dot or a colon, so a misspelt command is still an error.
+    if first != "--help" and (first.startswith("-") or "." in first or ":" in first):
+        arguments.insert(0, "ui")
+    # Unwinding removes scratch files and stops the workers.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        app(arguments, prog_name="hetq")
+    except HetqError as error:
+        show.error(str(error))
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,137 @@
+"""What the commands print."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from rich import box, filesize
+from rich.console import Console
+from rich.padding import Padding
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from hetq import result as results
+    from hetq.backends.registry import BackendInfo
+    from hetq.graph.model import Graph, Tensor
+
+# Without markup, a module named `[bold]` prints as it is.
+_out = Console(markup=False, highlight=False, emoji=False)
+_err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+_STYLES = {"error": "bold red", "warning": "yellow", "info": "dim"}
+_WHERE = {
+    "runtime": "measured on the ExecuTorch runtime",
+    "reference": "measured with a reference model",
+    "simulated": "simulated",
+}
+_MOST_FINDINGS = 8
+
+
+def error(message: str) -> None:
+    _err.print(Text.assemble(("error: ", "bold red"), message), soft_wrap=True)
+
+
+def status(message: str) -> AbstractContextManager[Any]:
+    return _err.status(Text(message))
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[results.Progress], None]]:
+    columns = "{task.description:<12}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=_err, transient=True, disable=not _err.is_terminal) as bars:
+        tasks: dict[str, Any] = {}
+
+        def advance(step: results.Progress) -> None:
+            if step.stage not in tasks:
+                tasks[step.stage] = bars.add_task(step.stage.capitalize())
+            bars.update(tasks[step.stage], completed=step.done, total=step.total)
+
+        yield advance
+
+
+def _table(*headers: str, numbers: Sequence[str] = ()) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for header in headers:
+        table.add_column(header, justify="right" if header in numbers else "left", overflow="fold")
+    return table
+
+
+def result(result: results.Result, verdict: str, everything: bool) -> None:
+    numbers = ("Asked", "Runs", "Delegates", "Size")
+    table = _table("Target", "Backend", *numbers, numbers=numbers)
+    asked = Counter(node.requested for node in result.nodes.values())
+    runs = Counter(node.actual for node in result.nodes.values())
+    for name in dict.fromkeys([*result.plan.targets, *runs]):
+        if asked[name] or runs[name]:
+            target = result.plan.targets.get(name)
+            sizes = [d.nbytes or 0 for d in result.delegates if d.target == name]
+            table.add_row(
+                name,
+                f"{target.backend} {target.quantization or ''}" if target else "",
+                *(str(number) for number in (asked[name], runs[name], len(sizes))),
+                filesize.decimal(sum(sizes)) if sizes else "",
+            )
+    _out.print(table)
+    shown = [f for n, f in enumerate(result.findings) if everything or n < _MOST_FINDINGS or f.severity == "error"]
+    for finding in shown:
+        _out.print(Text.assemble((f"{finding.severity}: ", _STYLES[finding.severity]), finding.message), soft_wrap=True)
+        if finding.detail and (everything or finding.severity == "error"):
+            _out.print(Padding(Text(finding.detail, "dim"), (0, 0, 0, 4), expand=False))
+        if finding.fixes:
+            _out.print(f"    Try: {'; '.join(fix.label for fix in finding.fixes)}", style="cyan")
+    if hidden := len(result.findings) - len(shown):
+        _out.print(f"{hidden} more findings are in the report (--report).", style="dim")
+    if shown:
+        _out.print()
+    if kinds := Counter(boundary.kind for boundary in result.boundaries):
+        _out.print("Boundaries: " + ", ".join(f"{n} {kind}" for kind, n in kinds.items()))
+    if accuracy := result.accuracy:
+        data = "held-out" if accuracy.held_out else "calibration"
+        line = f"SQNR: {accuracy.sqnr_db:.1f} dB, {_WHERE[accuracy.measured_on]}"
+        _out.print(f"{line} ({data} samples: {accuracy.samples})", soft_wrap=True)
+        if accuracy.top1 is not None:
+            _out.print(f"Top-1: {accuracy.top1:.1%} (float: {accuracy.float_top1:.1%})")
+    size = f" ({filesize.decimal(len(result.pte))})" if result.pte else ""
+    _out.print(f"{verdict}{size}.", style="bold green" if result.ok else "bold red", soft_wrap=True)
+
+
+def model(name: str, graph: Graph) -> None:
+    def described(tensor: Tensor) -> str:
+        return f"{tensor.name}: {tensor.dtype}[{', '.join(map(str, tensor.shape))}]"
+
+    _out.print(name, style="bold")
+    for kind in ("input", "output"):
+        tensors = (t for node in graph.nodes.values() if node.kind == kind for t in node.outputs)
+        _out.print(f"{kind.capitalize()}s: {', '.join(map(described, tensors))}")
+    numbers = ("Ops", "MACs", "Weights")
+    table = _table("Module", *numbers, numbers=numbers)
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    modules = sorted(graph.modules.items(), key=lambda item: min(map(order.__getitem__, item[1])))
+    depth = max((d for d in range(5) if sum(p.count(".") <= d for p, _ in modules) <= 60), default=0)
+    shown = [(path, members) for path, members in modules if path.count(".") <= depth]
+    for path, members in [("(whole model)", frozenset(n.name for n in graph.ops)), *shown]:
+        nodes = [graph.nodes[member] for member in members]
+        weights = {weight.name: weight.nbytes for node in nodes for weight in node.weights}
+        macs = sum(node.macs for node in nodes)
+        table.add_row(path, f"{len(nodes):,}", f"{macs:,}", filesize.decimal(sum(weights.values())))
+    _out.print(table)
+    kinds = Counter(node.op for node in graph.ops)
+    _out.print("Operators: " + ", ".join(f"{op} ×{n}" for op, n in kinds.most_common()))
+    _out.print("--json lists every module and node.", style="dim")
+
+
+def backends(infos: Sequence[BackendInfo]) -> None:
+    table = _table("Backend", "Schemes", "Options", "Runs here", "Notes")
+    for info in infos:
+        table.add_row(
+            info.name,
+            ", ".join(info.schemes),
+            ", ".join(info.options.get("properties", ())),
+            "not installed" if info.missing else info.runs_on or "no",
+            f"Needs {info.missing}" if info.missing else info.note,
+        )
+    _out.print(table)

@@ -1,0 +1,1 @@
+"""What leaves the app, other than the `.pte` and the report."""

@@ -1,0 +1,2 @@
+def reproducer(*a):
+    raise NotImplementedError

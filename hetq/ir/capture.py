@@ -1,0 +1,199 @@
+"""FX graphs to programs."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from operator import attrgetter
+from pathlib import PureWindowsPath
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from hetq.graph.model import ModuleCall, QParams
+from hetq.ir import ops
+from hetq.ir.origin import origins
+from hetq.ir.program import Program, Ref, Spec, Step, Symbol, Weight, map_leaves
+from hetq.ir.tensors import Contents
+from hetq.upstream.shapes import example_size
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_LIBRARY = re.compile(r"[\\/]torch[\\/](nn|fx|_\w+|export|utils|functional)|^<")
+
+
+def lifted_tensors(exported: ExportedProgram) -> dict[str, tuple[str, torch.Tensor]]:
+    """For each placeholder that is a parameter, buffer or constant: its path and its tensor."""
+    tensors = {**exported.state_dict, **exported.constants}
+    return {
+        spec.arg.name: (spec.target, tensors[spec.target])
+        for spec in exported.graph_signature.input_specs
+        if spec.target in tensors
+    }
+
+
+class Capture:
+    """Turns graphs into programs, and puts their constants in `contents`.
+
+    With `original`, the graph is the user's own, so each node is its own origin. `foreign` makes
+    an argument of any attribute that is neither a tensor nor a graph.
+    """
+
+    def __init__(
+        self,
+        contents: Contents,
+        *,
+        original: bool = False,
+        foreign: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self._contents = contents
+        self._original = original
+        self._foreign = foreign
+        self._examples: dict[Any, int | None] = {}
+
+    def exported(self, exported: ExportedProgram, keep: frozenset[str] = frozenset()) -> Program:
+        """Lifted tensors become weights, but for those whose paths are in `keep`."""
+        weights = {
+            name: self._contents.add(tensor, path)
+            for name, (path, tensor) in lifted_tensors(exported).items()
+            if path not in keep
+        }
+        program = self.module(exported.graph_module, weights)
+        ranges = exported.range_constraints
+        symbols = {
+            symbol: Symbol(ranges[symbol].lower, ranges[symbol].upper, example)
+            for symbol, example in self._examples.items()
+            if symbol in ranges
+        }
+        return replace(program, symbols=symbols)
+
+    def module(
+        self, module: fx.GraphModule, weights: Mapping[str, Weight] = {}, owner: str | None = None
+    ) -> Program:
+        marked = {} if self._original else origins(module.graph)
+        known: dict[fx.Node, Any] = {}
+        inputs, steps = {}, []
+        for node in module.graph.nodes:
+            if node.op == "placeholder":
+                known[node] = weights.get(node.name) or Ref(node.name)
+                if node.name not in weights:
+                    inputs[node.name] = self._value(node.meta.get("val"))
+            elif node.op == "get_attr":
+                user = next(iter(node.users), node).name
+                known[node] = self._attribute(module, node, owner or user)
+            elif node.op == "call_function":
+                origin = (owner or node.name) if self._original else marked[node]
+                steps.append(self._step(node, known, origin))
+                known[node] = Ref(node.name)
+        outputs = map_leaves(module.graph.output_node().args[0], fx.Node, known.get)
+        outputs = tuple(outputs) if isinstance(outputs, (tuple, list)) else (outputs,)
+        return Program(inputs, tuple(steps), outputs)
+
+    def _attribute(self, module: fx.GraphModule, node: fx.Node, owner: str) -> Any:
+        held = attrgetter(str(node.target))(module)
+        if isinstance(held, torch.Tensor):
+            return self._contents.add(held, node.meta.get("weight_name", str(node.target)))
+        if isinstance(held, fx.GraphModule):
+            return self.module(held, owner=owner)
+        return self._foreign(held) if self._foreign else held
+
+    def _step(self, node: fx.Node, known: Mapping[fx.Node, Any], origin: str | None) -> Step:
+        args, kwargs = map_leaves((node.args, node.kwargs), fx.Node, known.get)
+        step = Step(
+            node.name,
+            ops.name_of(node.target),
+            args,
+            kwargs,
+            self._value(node.meta["val"]) if "val" in node.meta else self._of_qdq(node),
+            origin,
+            _scope(tuple((node.meta.get("nn_module_stack") or {}).items()))
+            if self._original
+            else (),
+            _source(node.meta.get("stack_trace") or "") if self._original else None,
+            # Rebuilt as plain dicts, which a process without the backend can unpickle.
+            custom=map_leaves(node.meta.get("custom"), (), repr),
+            parameters=ops.parameters_of(node.target),
+        )
+        return replace(step, qparams=self._qparams(step)) if step.base in ops.QDQ else step
+
+    def _of_qdq(self, node: fx.Node) -> Spec | None:
+        """Converting adds q/dq nodes without values."""
+        source: Any = node
+        while "val" not in source.meta and source.op == "call_function" and source.all_input_nodes:
+            source = source.all_input_nodes[0]
+        held = source.meta.get("val")
+        if source.op == "get_attr":
+            held = attrgetter(source.target)(node.graph.owning_module)
+        base = ops.name_of(node.target).split(".")[1]
+        if base not in ops.QDQ or not isinstance(held, torch.Tensor):
+            return None
+        integer = next((a for a in node.args if isinstance(a, torch.dtype)), torch.int8)
+        real = node.kwargs.get("out_dtype") or torch.float32
+        return replace(self._value(held), dtype=integer if base in ops.QUANTIZE else real)
+
+    def _value(self, value: Any) -> Any:
+        if isinstance(value, (tuple, list)):
+            return tuple(map(self._value, value))
+        if isinstance(value, torch.Tensor):
+            return Spec(value.dtype, self._value(value.shape), _channels_last(value))
+        if isinstance(value, _SYMBOLIC):
+            expr = value.node.expr
+            for symbol in expr.free_symbols:
+                self._examples[symbol] = example_size(value.node.shape_env, symbol)
+            return int(expr) if expr.is_Integer else expr
+        return value
+
+    def _qparams(self, step: Step) -> QParams | None:
+        given = step.arguments
+
+        def numbers(*names: str) -> tuple[Any, ...]:
+            value = next((given[name] for name in names if name in given), None)
+            if isinstance(value, Weight):
+                return tuple(self._contents[value.key].flatten().tolist())
+            return () if value is None or isinstance(value, Ref) else (value,)
+
+        dtype = given.get("dtype") or given.get("input_dtype") or given["output_dtype"]
+        scales = numbers("scale", "scales")
+        return QParams(
+            str(dtype).removeprefix("torch."),
+            scales,
+            numbers("zero_point", "zero_points") or (0,) * len(scales),
+            given.get("quant_min", torch.iinfo(dtype).min),
+            given.get("quant_max", torch.iinfo(dtype).max),
+            given.get("axis", 0 if len(scales) > 1 else None),
+        )
+
+
+def _channels_last(tensor: torch.Tensor) -> bool:
+    """With one channel or one pixel a tensor is both; the runtime then takes it as contiguous."""
+    if tensor.dim() != 4:
+        return False
+    shape = [size.node.hint if isinstance(size, torch.SymInt) else size for size in tensor.shape]
+    stride = [
+        step.node.hint if isinstance(step, torch.SymInt) else step for step in tensor.stride()
+    ]
+    if None in shape or shape[1] == 1 or shape[2] * shape[3] == 1:
+        return False
+    return stride[1] == 1 and stride[3] == shape[1] and stride[2] == shape[1] * shape[3]
+
+
+@lru_cache(maxsize=4096)
+def _scope(stack: tuple[tuple[str, tuple[str, Any]], ...]) -> tuple[ModuleCall, ...]:
+    calls = []
+    for key, (path, kind) in stack:
+        path = path.removeprefix("L['self']").lstrip(".")
+        if path and "_empty_nn_module_stack" not in path:
+            count = key.rpartition("@")[2]
+            name = getattr(kind, "__name__", str(kind)).rpartition(".")[2]
+            calls.append(ModuleCall(path, name, int(count) if count.isdigit() else 0))
+    return tuple(calls)
+
+
+@lru_cache(maxsize=4096)
+def _source(trace: str) -> str | None:
+    """The innermost frame that is not torch's own, or else the innermost."""
+    frames = _FRAME.findall(trace)
+    frames = [frame for frame in frames if not _LIBRARY.search(frame[0])] or frames
+    return f"{PureWindowsPath(frames[-1][0]).name}:{frames[-1][1]}" if frames else None

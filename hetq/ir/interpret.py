@@ -1,0 +1,67 @@
+"""Running a program on real tensors, step by step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hetq.ir import ops
+from hetq.ir.program import Program, Ref, Step, Weight, map_leaves
+from hetq.ir.tensors import Contents
+
+
+class Interpreter:
+    """Runs each step eagerly and frees each value after its last use. Override `call` to watch."""
+
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
+
+    @torch.no_grad()
+    def run(self, program: Program, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        values = dict(zip(program.inputs, inputs, strict=True))
+
+        def argument(leaf: Ref | Weight | Program) -> Any:
+            if isinstance(leaf, Ref):
+                return values[leaf.name]
+            if isinstance(leaf, Weight):
+                return self.contents[leaf.key]
+            return lambda *operands: Interpreter(self.contents).run(leaf, operands)
+
+        for step in program.steps:
+            args, kwargs = map_leaves((step.args, step.kwargs), (Ref, Weight, Program), argument)
+            values[step.name] = self.call(step, args, kwargs)
+            for name in step.reads:
+                if program.users[name][-1] is step and name not in program.returned:
+                    del values[name]
+        return tuple(map_leaves(program.outputs, (Ref, Weight), argument))
+
+    def call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return (_EAGER.get(step.op) or ops.resolve(step.op))(*args, **kwargs)
+
+
+class Watcher(Interpreter):
+    """Shows each step's value to `watch`."""
+
+    def __init__(self, contents: Contents, watch: Callable[[Step, Any], None]) -> None:
+        super().__init__(contents)
+        self._watch = watch
+
+    def call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        value = super().call(step, args, kwargs)
+        self._watch(step, value)
+        return value
+
+
+def _while_loop(test: Any, body: Any, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
+    while test(*carried, *extra)[0]:
+        carried = body(*carried, *extra)
+    return tuple(carried)
+
+
+_EAGER: dict[str, Callable[..., Any]] = {
+    # A tensor that crossed a boundary is contiguous, so strides may differ from those traced.
+    "aten.view.default": torch.reshape,
+    "aten._unsafe_view.default": torch.reshape,
+    "higher_order.cond": lambda test, yes, no, operands: (yes if test else no)(*operands),
+    "higher_order.while_loop": _while_loop,
+}

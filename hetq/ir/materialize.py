@@ -1,0 +1,197 @@
+"""Programs to the FX graphs that quantizers, partitioners and the emitter take."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._export.verifier import TrainingIRVerifier
+from torch._subclasses import FakeTensorMode
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export import graph_signature as sig
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, compute_unbacked_bindings
+from torch.utils import _pytree as pytree
+
+from hetq.ir import ops
+from hetq.ir.origin import module_stack
+from hetq.ir.program import Compiled, Program, Ref, Spec, Step, Weight, map_leaves
+from hetq.ir.tensors import Contents
+from hetq.upstream import shapes
+
+
+class Materializer:
+    """Builds one graph of a program, with fake values of its own and without tracing.
+
+    Each use of a weight gets its own node, so a backend may rewrite it for that use alone.
+    `compiled` makes the module of a delegate call, given a function that makes its fake outputs.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        contents: Contents,
+        compiled: Callable[[Compiled, Callable[[], Any]], torch.nn.Module] | None = None,
+    ) -> None:
+        self._program = program
+        self._contents = contents
+        self._compiled = compiled
+        self._env = ShapeEnv()
+        for symbol, bounds in program.symbols.items():
+            shapes.declare(self._env, symbol, bounds.low, bounds.high, bounds.example)
+        self._mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
+        self._lifted: dict[str, torch.Tensor] = {}
+
+    def module(self) -> fx.GraphModule:
+        """With weights as attributes, as quantizers take it."""
+        return self._build(self._program, lift=False)
+
+    def exported(
+        self,
+        state: Mapping[str, Weight] = {},
+        writes: Sequence[str] = (),
+        trees: tuple[pytree.TreeSpec, pytree.TreeSpec] | None = None,
+        verifiers: list[Any] | None = None,
+    ) -> ExportedProgram:
+        """With weights as inputs, as ExecuTorch takes it.
+
+        The inputs in `state` are buffers. The first outputs are new values of the inputs `writes`.
+        """
+        module = self._build(self._program, lift=True)
+        tensors = self._lifted | {name: self._contents[w.key] for name, w in state.items()}
+        inputs = [
+            sig.InputSpec(sig.InputKind.BUFFER, _argument(node), node.name, persistent=True)
+            if node.name in tensors
+            else sig.InputSpec(sig.InputKind.USER_INPUT, _argument(node), None)
+            for node in module.graph.find_nodes(op="placeholder")
+        ]
+        kinds = [
+            (
+                sig.OutputKind.BUFFER_MUTATION
+                if name in state
+                else sig.OutputKind.USER_INPUT_MUTATION,
+                name,
+            )
+            for name in writes
+        ]
+        results = module.graph.output_node().args[0]
+        returned = len(results) - len(writes)
+        outputs = [
+            sig.OutputSpec(kind, _argument(result), name)
+            for result, (kind, name) in zip(
+                results, [*kinds, *[(sig.OutputKind.USER_OUTPUT, None)] * returned], strict=True
+            )
+        ]
+        in_tree, out_tree = trees or (
+            pytree.tree_structure(((0,) * (len(inputs) - len(tensors)), {})),
+            pytree.tree_structure((0,) * returned),
+        )
+        return ExportedProgram(
+            root=module,
+            graph=module.graph,
+            graph_signature=sig.ExportGraphSignature(inputs, outputs),
+            state_dict=tensors,
+            range_constraints={
+                symbol: shapes.value_range(bounds.low, bounds.high)
+                for symbol, bounds in self._program.symbols.items()
+            },
+            module_call_graph=[ModuleCallEntry("", ModuleCallSignature([], [], in_tree, out_tree))],
+            verifiers=verifiers or [TrainingIRVerifier],
+        )
+
+    def pinned_symbols(self) -> list[sympy.Symbol]:
+        """The dynamic sizes that something done with the graph has fixed at one value."""
+        return [symbol for symbol in self._program.symbols if self._env.replace(symbol).is_number]
+
+    def _fake(self, value: Any) -> Any:
+        def tensor(spec: Spec) -> torch.Tensor:
+            layout = torch.channels_last if spec.channels_last else torch.contiguous_format
+            with self._mode:
+                return torch.empty(self._fake(spec.shape), dtype=spec.dtype, memory_format=layout)
+
+        value = map_leaves(value, sympy.Basic, lambda expr: shapes.symbolic(self._env, expr))
+        return map_leaves(value, Spec, tensor)
+
+    def _build(self, program: Program, lift: bool) -> fx.GraphModule:
+        graph, root = fx.Graph(), torch.nn.Module()
+        nodes = {name: graph.placeholder(name) for name in program.inputs}
+        for name, node in nodes.items():
+            node.target = node.name
+            node.meta["val"] = self._fake(program.inputs[name])
+        first = next(iter(nodes.values()), None)
+        count = iter(range(1 << 62))
+
+        def weight(weight: Weight) -> fx.Node:
+            name, tensor = f"hetq_weight_{next(count)}", self._contents[weight.key]
+            if lift:
+                self._lifted[name] = tensor
+                with graph.inserting_before(first):
+                    node = graph.placeholder(name)
+            else:
+                root.register_buffer(name, tensor)
+                node = graph.get_attr(name)
+            node.meta.update(val=self._fake(weight.spec), weight_name=weight.name)
+            return node
+
+        def attribute(module: torch.nn.Module, prefix: str) -> fx.Node:
+            name = f"{prefix}_{next(count)}"
+            root.add_module(name, module)
+            return graph.get_attr(name)
+
+        def argument(leaf: Ref | Weight | Program | Compiled, step: Step | None = None) -> fx.Node:
+            if isinstance(leaf, Ref):
+                return nodes[leaf.name]
+            if isinstance(leaf, Weight):
+                return weight(leaf)
+            if isinstance(leaf, Program):
+                return attribute(self._build(leaf, lift=False), "submodule")
+            assert self._compiled and step
+            return attribute(self._compiled(leaf, lambda: self._fake(step.value)), "lowered_module")
+
+        for step in program.steps:
+            args, kwargs = map_leaves(
+                (step.args, step.kwargs),
+                (Ref, Weight, Program, Compiled),
+                lambda leaf, step=step: argument(leaf, step),  # type: ignore[misc]
+            )
+            node = graph.create_node("call_function", ops.resolve(step.op), args, kwargs, step.name)
+            node.meta["nn_module_stack"] = module_stack(step)
+            node.meta["torch_fn"] = (step.name, f"OpOverload.{step.base}")
+            if step.custom:
+                node.meta["custom"] = dict(step.custom)
+            self._infer(node, step)
+            nodes[step.name] = node
+        results = map_leaves(program.outputs, (Ref, Weight), argument)
+        graph.output(results).meta["val"] = map_leaves(results, fx.Node, lambda n: n.meta["val"])
+        return fx.GraphModule(root, graph)
+
+    def _infer(self, node: fx.Node, step: Step) -> None:
+        """Runs the op on fake values, since a cut changes strides and q/dq nodes have none yet."""
+        if step.op.startswith("higher_order."):
+            node.meta["val"] = self._fake(step.value)
+            return
+        args, kwargs = map_leaves((node.args, node.kwargs), fx.Node, lambda n: n.meta["val"])
+        with self._mode:
+            try:
+                node.meta["val"] = ops.resolve(step.op)(*args, **kwargs)
+            except (RuntimeError, ValueError):
+                if step.base not in ("view", "_unsafe_view"):
+                    raise
+                node.target = torch.ops.aten.reshape.default
+                node.meta["val"] = torch.reshape(*args)
+        if bindings := compute_unbacked_bindings(self._env, node.meta["val"]):
+            node.meta["unbacked_bindings"] = bindings
+
+
+def _argument(node: Any) -> Any:
+    if not isinstance(node, fx.Node):
+        return sig.ConstantArgument("", node)
+    kinds = {
+        torch.Tensor: sig.TensorArgument,
+        torch.SymInt: sig.SymIntArgument,
+        torch.SymFloat: sig.SymFloatArgument,
+        torch.SymBool: sig.SymBoolArgument,
+    }
+    value = node.meta["val"]
+    kind = next((made for held, made in kinds.items() if isinstance(value, held)), None)
+    return kind(node.name) if kind else sig.ConstantArgument(node.name, value)

@@ -1,0 +1,76 @@
+"""Operators by name, and the families of them that hetq reasons about."""
+
+import math
+import operator
+from functools import cache, reduce
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from hetq.errors import InputError
+
+QUANTIZE = frozenset(
+    {"quantize_per_tensor", "quantize_per_channel", "quantize_per_channel_group"}
+    | {"quantize_per_token", "quantize_affine"}
+)
+DEQUANTIZE = frozenset(f"de{name}" for name in QUANTIZE)
+QDQ = QUANTIZE | DEQUANTIZE
+
+CONVOLUTIONS = frozenset(
+    {"convolution", "conv1d", "conv2d", "conv3d"}
+    | {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
+)
+MATMULS = frozenset({"linear", "addmm", "mm", "bmm", "matmul"})
+HEAVY = CONVOLUTIONS | MATMULS
+BATCH_NORMS = frozenset({"batch_norm", "_native_batch_norm_legit_no_training"})
+CLAMPS = frozenset({"relu", "relu6", "hardtanh"})
+
+RESHAPES = frozenset(
+    {"view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as"}
+    | {"clone", "contiguous", "alias", "detach", "dropout", "lift_fresh", "_clone_dim_order"}
+)
+REORDERS = RESHAPES | {"permute", "transpose", "t", "movedim"}
+"""The output holds exactly the input's values."""
+MOVES = REORDERS | {"expand", "slice", "select", "split", "split_with_sizes", "chunk", "getitem"}
+"""The output holds some of the input's values."""
+
+_PYTHON_MODULES = {"operator": operator, "math": math, "torch": torch}
+
+
+def family(base: str) -> str:
+    """An operator's bare name without the marks of its in-place and copying forms."""
+    return base.removesuffix("_copy").removesuffix("_")
+
+
+@cache
+def name_of(target: Any) -> str:
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target)
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    if hasattr(target, "to_out_variant"):
+        return f"edge.{target._op}"
+    name = getattr(target, "__name__", "")
+    for prefix, module in _PYTHON_MODULES.items():
+        if getattr(module, name, None) is target:
+            return f"{prefix}.{name}"
+    if target is round:
+        return "builtins.round"
+    raise InputError(f"The graph calls {target}, which is not an operator. Export it again.")
+
+
+@cache
+def resolve(name: str) -> Any:
+    prefix, *path = name.split(".")
+    if prefix == "edge":
+        return reduce(getattr, path, import_module("executorch.exir.dialects._ops").ops.edge)
+    if prefix in (*_PYTHON_MODULES, "builtins"):
+        return getattr(import_module(prefix), path[0])
+    return reduce(getattr, path, getattr(torch.ops, prefix))
+
+
+@cache
+def parameters_of(target: Any) -> tuple[str, ...]:
+    schema = getattr(getattr(target, "_op", None), "_schema", None) or getattr(target, "_schema", None)
+    return tuple(argument.name for argument in schema.arguments) if schema else ()

@@ -1,0 +1,32 @@
+"""How an FX node remembers the user's node that it came from.
+
+The mark is the innermost entry of `nn_module_stack`: tracing, decomposition and the backends'
+passes all copy that key, whereas they rename nodes and some drop `custom`.
+"""
+
+from torch import fx
+
+from hetq.ir.program import Step
+
+_KEY = "hetq_origin"
+
+
+def module_stack(step: Step) -> dict[str, tuple[str, str]]:
+    stack = {"L__self__": ("", "Model")}
+    stack |= {f"L__self__{call.path}": (call.path, call.type) for call in step.scope}
+    return stack | ({_KEY: (step.origin, "Op")} if step.origin else {})
+
+
+def origin_of(node: fx.Node) -> str | None:
+    mark = (node.meta.get("nn_module_stack") or {}).get(_KEY)
+    return mark[0] if mark else None
+
+
+def origins(graph: fx.Graph) -> dict[fx.Node, str | None]:
+    """Each op's origin. A node that a pass left unmarked counts as part of a neighbour."""
+    found = {node: origin_of(node) for node in graph.nodes if node.op == "call_function"}
+    for node in reversed(found):
+        found[node] = found[node] or next(filter(None, map(found.get, node.users)), None)
+    for node in found:
+        found[node] = found[node] or next(filter(None, map(found.get, node.all_input_nodes)), None)
+    return found

@@ -1,0 +1,40 @@
+"""The contents that a program's `Weight` and `Compiled` arguments refer to."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import xxhash
+
+from hetq.ir.program import Spec, Weight
+
+
+def raw(tensor: torch.Tensor) -> memoryview:
+    """A tensor's bytes in row-major order, copied only if they are not so already."""
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+class Contents:
+    """Contents by key: those that were given, and those added since under a hash."""
+
+    def __init__(self, given: Mapping[str, Any] | None = None) -> None:
+        self._given = dict(given or {})
+        self.added: dict[str, Any] = {}
+        self._keys = {
+            _address(item): key for key, item in self._given.items() if torch.is_tensor(item)
+        }
+
+    def __getitem__(self, key: str) -> Any:
+        return self.added[key] if key in self.added else self._given[key]
+
+    def add(self, tensor: torch.Tensor, name: str) -> Weight:
+        key = self._keys.get(_address(tensor))
+        if key is None:
+            key = f"{tensor.dtype}{list(tensor.shape)}{xxhash.xxh3_128_hexdigest(raw(tensor))}"
+            kept = self.added.setdefault(key, tensor.detach().contiguous())
+            self._keys[_address(kept)] = key
+        return Weight(key, name, Spec(tensor.dtype, tuple(tensor.shape)))
+
+
+def _address(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

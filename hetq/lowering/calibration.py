@@ -1,0 +1,150 @@
+"""Statistics of the float model's tensors. They hold for every plan, so they are taken once."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from hetq.ir import ops
+from hetq.ir.interpret import Watcher
+from hetq.ir.program import Program, Step, is_float
+from hetq.lowering.model import FloatModel
+from hetq.lowering.snapshot import Calls, Snapshot, Stash
+from hetq.result import Histogram
+
+BINS = 2048
+_CHUNK = 8
+"""Samples in one job. It is fixed, so that statistics do not depend on the number of workers."""
+_STATEFUL_CALLS = 8
+"""A model with state is called at least this often, as its ranges grow from call to call."""
+_HUGE = 1e15
+"""Beyond this, a value is left out of a histogram, whose float32 arithmetic would overflow."""
+
+Fingerprint = tuple[int, float, float, float]
+
+
+def fingerprint(tensor: torch.Tensor) -> Fingerprint:
+    """Enough to recognise a tensor that a quantizer has computed in another way."""
+    low, high = torch.aminmax(tensor)
+    return tensor.numel(), low.item(), high.item(), torch.linalg.vector_norm(tensor).item()
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts in `BINS` equal bins from `low` to `high`."""
+
+    low: float
+    high: float
+    counts: np.ndarray
+    unbounded: bool = False
+    """Whether there were values that no histogram can hold: huge, infinite or NaN."""
+    first: Fingerprint | None = None
+    """Of the tensor on the first sample."""
+
+    @staticmethod
+    def of(tensor: torch.Tensor, earlier: "Stats | None" = None) -> "Stats":
+        values = tensor.detach().float()
+        low, high = (bound.item() for bound in torch.aminmax(values))
+        if unbounded := not -_HUGE < low <= high < _HUGE:
+            values = values[values.abs() < _HUGE]
+            low, high = map(float, torch.aminmax(values)) if values.numel() else (0.0, 0.0)
+        if earlier:
+            low, high = min(low, earlier.low), max(high, earlier.high)
+        counts = torch.histc(values, BINS, low, high).double().numpy()
+        stats = Stats(low, high, counts, unbounded, None if earlier else fingerprint(tensor))
+        return earlier.merge(stats) if earlier else stats
+
+    def merge(self, other: "Stats") -> "Stats":
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        counts = self._rebinned(low, high) + other._rebinned(low, high)
+        return Stats(low, high, counts, self.unbounded or other.unbounded, self.first)
+
+    def _rebinned(self, low: float, high: float) -> np.ndarray:
+        if (low, high) == (self.low, self.high):
+            return self.counts
+        if self.low == self.high:
+            return np.histogram([self.low], BINS, (low, high))[0] * self.counts.sum()
+        below = np.concatenate([[0], self.counts.cumsum()])
+        edges = np.linspace(self.low, self.high, BINS + 1)
+        return np.diff(np.interp(np.linspace(low, high, BINS + 1), edges, below))
+
+    @property
+    def rms(self) -> float:
+        centres = self.low + (np.arange(BINS) + 0.5) * (self.high - self.low) / BINS
+        return float(np.sqrt(centres**2 @ self.counts / max(self.counts.sum(), 1)))
+
+    def histogram(self, bins: int = 128) -> Histogram:
+        return Histogram(self.low, self.high, tuple(self.counts.reshape(bins, -1).sum(1).tolist()))
+
+
+def merged(parts: Iterable[Stats]) -> Stats:
+    return reduce(Stats.merge, parts)
+
+
+def call_order(model: FloatModel, samples: Stash) -> list[int]:
+    """The samples that calibrate, by position."""
+    calls = max(samples.count, _STATEFUL_CALLS) if model.state else samples.count
+    return [call % samples.count for call in range(calls)]
+
+
+@dataclass(frozen=True)
+class Calibrate:
+    """A job: the statistics of some of the samples."""
+
+    snapshot: Snapshot
+    samples: Stash
+    positions: Sequence[int]
+
+    @staticmethod
+    def jobs(snapshot: Snapshot, model: FloatModel, samples: Stash) -> list["Calibrate"]:
+        order = call_order(model, samples)
+        size = len(order) if model.state else _CHUNK
+        return [
+            Calibrate(snapshot, samples, order[i : i + size]) for i in range(0, len(order), size)
+        ]
+
+    def __call__(self) -> dict[str, Stats]:
+        model = self.snapshot.model
+        program, stats = model.program, dict[str, Stats]()
+        same = _same_values(program)
+        wanted = {name for name, value in program.values.items() if is_float(value)} - set(same)
+        wanted -= {step.name for step in program.steps if _folds_away(program, step)}
+
+        def observe(name: str, value: Any) -> None:
+            if name in wanted and value.numel():
+                stats[name] = Stats.of(value, stats.get(name))
+
+        watcher = Watcher(self.snapshot.contents(), lambda step, value: observe(step.name, value))
+        calls = Calls(model, program, watcher)
+        for position in self.positions:
+            sample = self.samples[position]
+            for name, value in zip(program.inputs, calls.inputs(sample), strict=True):
+                observe(name, value)
+            calls(sample)
+        stats = {name: replace(s, counts=s.counts.astype(np.float32)) for name, s in stats.items()}
+        return stats | {name: stats[source] for name, source in same.items() if source in stats}
+
+
+def combine(earlier: Mapping[str, Stats], later: Mapping[str, Stats]) -> dict[str, Stats]:
+    both = {name: earlier[name].merge(later[name]) for name in earlier if name in later}
+    return {**earlier, **later, **both}
+
+
+def _same_values(program: Program) -> dict[str, str]:
+    """For each tensor that only rearranges another, the first of the chain."""
+    same: dict[str, str] = {}
+    for step in program.steps:
+        if ops.family(step.base) in ops.REORDERS and step.reads and is_float(step.value):
+            source = step.reads[0]
+            if getattr(step.args[0], "name", None) == source and is_float(program.values[source]):
+                same[step.name] = same.get(source, source)
+    return same
+
+
+def _folds_away(program: Program, step: Step) -> bool:
+    """A convolution before a batch norm is observed only when the two are cut apart."""
+    users = program.users[step.name]
+    return step.base in ops.CONVOLUTIONS and len(users) == 1 and users[0].base in ops.BATCH_NORMS

@@ -1,0 +1,236 @@
+"""Quantizing, partitioning and compiling one region. This runs in a worker."""
+
+import pickle
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+from torch import fx
+from torch.export import ExportedProgram
+
+from hetq.backends import Backend, DelegateCode, Log
+from hetq.graph.model import QParams
+from hetq.ir import ops
+from hetq.ir.capture import Capture
+from hetq.ir.materialize import Materializer
+from hetq.ir.program import DELEGATE, Compiled, Program, Ref, Step, Weight
+from hetq.ir.tensors import Contents
+from hetq.lowering import observers
+from hetq.lowering.cache import key_of
+from hetq.lowering.calibration import call_order
+from hetq.lowering.guards import narrow_averages
+from hetq.lowering.handoff import with_handoff
+from hetq.lowering.jobs import Lower
+from hetq.lowering.model import FloatModel
+from hetq.lowering.quantize import quantize
+from hetq.lowering.runtime import has_kernel
+from hetq.lowering.snapshot import float_values
+from hetq.lowering.values import Answer, Lowered, Rejection, Verdicts
+from hetq.lowering.verdicts import read_verdicts
+from hetq.lowering.worker import checkpoint
+from hetq.upstream.shortcuts import shortcuts
+
+
+class _Decided(BaseException):
+    """The verdicts are all that is wanted, so compiling is skipped."""
+
+
+class _Watched(Partitioner):
+    """Another partitioner, whose tags are shown to `watch` before anything is compiled."""
+
+    def __init__(
+        self, inner: Partitioner, watch: Callable[[fx.Graph, Callable[[fx.Node], bool]], None]
+    ) -> None:
+        super().__init__()
+        self._inner = inner
+        self._watch = watch
+
+    def transform_for_pre_decomposition(self, program: ExportedProgram) -> ExportedProgram:
+        return self._inner.transform_for_pre_decomposition(program)
+
+    def ops_to_not_decompose(self, program: ExportedProgram) -> Any:
+        return self._inner.ops_to_not_decompose(program)
+
+    def partition(self, program: ExportedProgram) -> PartitionResult:
+        result = self._inner.partition(program)
+        kept, check = self.ops_to_not_decompose(program)
+
+        def preserved(node: fx.Node) -> bool:
+            name = ops.name_of(node.target)
+            if ops.resolve(name.removeprefix("edge.")) not in kept:
+                return False
+            return not has_kernel(name) or not check or check(node)
+
+        self._watch(result.tagged_exported_program.graph, preserved)
+        return result
+
+
+def lower_region(job: Lower) -> Answer:
+    try:
+        with shortcuts(checkpoint, enabled=job.shortcuts):
+            return _lower(job)
+    except (MemoryError, OSError):
+        raise  # the machine's fault, which must not be cached as the backend's
+    except (Exception, SystemExit) as error:
+        root: BaseException = error
+        while root.__cause__:
+            root = root.__cause__
+        first = next((line.strip() for line in str(root).splitlines() if line.strip()), "")
+        reason = f"raised {type(root).__name__}: {first[:300]}".rstrip(":. ")
+        frames = "".join(f"\n  in {f.name}" for f in traceback.extract_tb(root.__traceback__)[-4:])
+        detail = f"{type(root).__name__}: {str(root)[:1500]}{frames}"
+        return Answer(Verdicts(), failure=Rejection("raised", reason, detail))
+
+
+def _lower(job: Lower) -> Answer:
+    model, contents, region = job.snapshot.model, job.snapshot.contents(), job.region
+    backend = region.adapter.create()
+    source = model.region(region.units)
+    quantized, repairs = _quantize(job, source, contents, backend)
+    quantized = with_handoff(quantized, source.returned, region.handoff)
+
+    log, verdicts = Log(), Verdicts()
+
+    def watch(graph: fx.Graph, preserved: Callable[[fx.Node], bool]) -> None:
+        nonlocal verdicts
+        verdicts = read_verdicts(graph, model, region.units, backend, log, preserved, repairs)
+        if job.calibration is None or not verdicts.settled(region):
+            raise _Decided
+
+    partitioner = backend.partitioner()
+    materializer = Materializer(quantized, contents)
+    try:
+        with backend.logging_to(log):
+            manager = to_edge_transform_and_lower(
+                materializer.exported(),
+                partitioner=[_Watched(partitioner, watch)] if partitioner else None,
+                # The verifier stops at the first op outside core ATen; `kernelless` names them all.
+                compile_config=EdgeCompileConfig(_check_ir_validity=False),
+            )
+    except _Decided:
+        return Answer(verdicts)
+    if pinned := materializer.pinned_symbols():
+        raise ValueError(f"it fixes the dynamic size {pinned[0]} at the example's value")
+
+    edge = _capture_edge(manager.exported_program(), quantized, contents, log, key_of(job.key))
+    kernelless = {step.origin or "": step.op for step in _portable(edge) if not has_kernel(step.op)}
+    lowered = Lowered(
+        quantized,
+        edge,
+        source.returned,
+        _delegates(edge, model, region.units, verdicts),
+        *_qparams(quantized, source),
+        repairs,
+        kernelless,
+        pickle.dumps(contents.added, pickle.HIGHEST_PROTOCOL),
+    )
+    return Answer(verdicts, lowered)
+
+
+def _quantize(
+    job: Lower, source: Program, contents: Contents, backend: Backend
+) -> tuple[Program, dict[str, str]]:
+    model = job.snapshot.model
+    if model.quantized:
+        return source, {}
+    spared = {step.origin or "" for unit in job.region.spared for step in model.steps[unit]}
+    if job.calibration is None:
+        return quantize(source, contents, backend, spared, (), observers.calibrate_blindly)
+    samples, stats = job.calibration
+
+    def inputs() -> Iterator[list[Any]]:
+        calls = (samples[position] for position in call_order(model, samples))
+        return float_values(model, contents, list(source.inputs), calls)
+
+    calibrate = partial(
+        observers.calibrate, region=source, stats=stats if job.shortcuts else {}, inputs=inputs
+    )
+    return quantize(source, contents, backend, spared, narrow_averages(source, stats), calibrate)
+
+
+def _capture_edge(
+    exported: ExportedProgram, quantized: Program, contents: Contents, log: Log, key: str
+) -> Program:
+    def compiled(module: Any) -> Compiled:
+        code = DelegateCode(
+            module.backend_id,
+            bytes(module.processed_bytes),
+            module.compile_specs,
+            module.named_data_store_output,
+            module.scratch_specs,
+            log.runnable.get(bytes(module.processed_bytes)),
+        )
+        body = Capture(contents).exported(module.original_module)
+        contents.added[name := f"{key}/{len(contents.added)}"] = code
+        weights = code.named_data.buffers if code.named_data else ()
+        return Compiled(name, body, len(code.processed) + sum(map(len, weights)))
+
+    edge = Capture(contents, foreign=compiled).exported(exported)
+    return replace(edge.with_inputs(list(quantized.inputs)), symbols=quantized.symbols)
+
+
+def _portable(program: Program) -> Iterator[Step]:
+    for step in program.steps:
+        if step.op != DELEGATE:
+            yield step
+            for body in step.find(Program):
+                yield from _portable(body)
+
+
+def _delegates(
+    edge: Program, model: FloatModel, units: tuple[str, ...], verdicts: Verdicts
+) -> dict[str, tuple[str, ...]]:
+    """A unit with parts in several delegates counts for the one that does its main work."""
+    home: dict[str, str] = {}
+    calls = [step for step in edge.steps if step.op == DELEGATE]
+    parts = [(call.name, step) for call in calls for step in call.args[0].body.steps]
+    for call, step in sorted(parts, key=lambda part: part[1].base not in ops.HEAVY):
+        unit = model.owners.get(step.origin or "")
+        if unit and step.base not in ops.QDQ and unit not in verdicts.rejected:
+            home.setdefault(unit, call)
+    # What was folded away goes with the op that it was folded into.
+    for unit in units:
+        if unit not in verdicts.rejected and (near := [s for s in model.reads[unit] if s in home]):
+            home.setdefault(unit, home[near[0]])
+    for unit in reversed(units):
+        for source in model.reads[unit]:
+            if unit in home and source in units and source not in verdicts.rejected:
+                home.setdefault(source, home[unit])
+    members: dict[str, list[str]] = {call.name: [] for call in calls}
+    for unit in units:
+        if unit in home:
+            members[home[unit]].append(unit)
+    return {call: tuple(found) for call, found in members.items()}
+
+
+def _qparams(
+    quantized: Program, source: Program
+) -> tuple[dict[str, QParams], Mapping[str, Mapping[str, QParams]]]:
+    outputs: dict[str, QParams] = {}
+    inputs: dict[str, dict[str, QParams]] = defaultdict(dict)
+    for step in quantized.steps:
+        if step.qparams is None:
+            continue
+        held = step.args[0]
+        while isinstance(held, Ref) and (up := quantized.by_name.get(held.name)) and up.qparams:
+            held = up.args[0]
+        maker = quantized.by_name.get(held.name) if isinstance(held, Ref) else None
+        if step.base in ops.QUANTIZE and maker and maker.origin:
+            outputs[maker.origin] = step.qparams
+        elif step.base in ops.DEQUANTIZE and isinstance(held, (Ref, Weight)):
+            name = (maker.origin if maker else None) or held.name
+            for user in quantized.users[step.name]:
+                if user.origin and user.origin != name:
+                    inputs[user.origin][name] = step.qparams
+    # A folded batch norm has no step left; its value is that of the op before it.
+    present = {step.origin for step in quantized.steps}
+    for step in source.steps:
+        maker = source.by_name.get(step.reads[0]) if step.reads else None
+        if step.origin and step.origin not in present and maker and maker.origin in outputs:
+            outputs[step.origin] = outputs[maker.origin or ""]
+    return outputs, dict(inputs)

@@ -1,0 +1,336 @@
+"""Getting regions lowered: from the cache if possible, else by workers, and never twice."""
+
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
+
+from hetq.backends.registry import Adapter
+from hetq.errors import HetqError, Superseded
+from hetq.inputs import Sample
+from hetq.lowering.cache import Cache, key_of
+from hetq.lowering.calibration import Calibrate, Stats, combine
+from hetq.lowering.guards import float_ops
+from hetq.lowering.handoff import is_exposed, plan_handoffs, with_handoff
+from hetq.lowering.jobs import Lower
+from hetq.lowering.narrowing import narrow
+from hetq.lowering.placement import Part, Partition, settle
+from hetq.lowering.prepared import Prepared
+from hetq.lowering.probes import structure
+from hetq.lowering.scheduler import ALWAYS, Flight, Scheduler, Work, intact
+from hetq.lowering.snapshot import Stash
+from hetq.lowering.values import Answer, Handoff, Region, Rejection, Verdicts
+from hetq.lowering.workers import WorkerLost
+from hetq.plan import Plan
+from hetq.result import Histogram, Preview
+
+
+@dataclass(frozen=True)
+class Calibration:
+    stats: Mapping[str, Stats]
+    guards: Mapping[str, str]
+
+
+class Engine:
+    """Lowers one model, calibrated on one set of samples."""
+
+    def __init__(
+        self, prepared: Prepared, samples: Sequence[Sample], executor: Executor, cache: Cache
+    ) -> None:
+        self.prepared = prepared
+        self.model = prepared.model
+        self.scheduler = Scheduler(executor)
+        self.calibration: Calibration | None = None
+        self.shortcuts = True
+        self._samples = samples
+        self.cache = cache
+        self._answers: dict[Region, Answer] = {}
+        """Those of the latest plans, and those that are small."""
+        self._observed: tuple[int, dict[str, Stats]] = 0, {}
+        self._observing: dict[int, Flight] = {}
+        self._lock = threading.Lock()
+
+    @cached_property
+    def samples(self) -> Stash:
+        return self.prepared.stash(self._samples)
+
+    @property
+    def guards(self) -> Mapping[str, str]:
+        return self.calibration.guards if self.calibration else self.prepared.static_guards
+
+    def key(self, *parts: object) -> str:
+        return key_of(
+            self.prepared.snapshot.stash.digest, self.samples.digest, self.shortcuts, *parts
+        )
+
+    def calibrate(self, work: Work) -> Calibration:
+        if self.calibration is None:
+            stats = self.cache.get(key := self.key("calibration"))
+            if stats is None:
+                self.cache.put(key, stats := self._observe(work))
+            self.calibration = Calibration(
+                stats, float_ops(self.model, self.prepared.contents, stats)
+            )
+        return self.calibration
+
+    def _observe(self, work: Work) -> dict[str, Stats]:
+        """Keeps what has landed if an edit interrupts it, as statistics hold for every plan."""
+        jobs = Calibrate.jobs(self.prepared.snapshot, self.model, self.samples)
+        # A few at a time, so that memory does not grow with the number of samples.
+        while (start := self._observed[0]) < len(jobs):
+            batch = range(start, min(start + 8, len(jobs)))
+            for index in batch:
+                if index not in self._observing:
+                    key = self.key("calibrate", index)
+                    self._observing[index] = self.scheduler.start(key, jobs[index], ALWAYS)
+            flights = [self._observing[index] for index in batch]
+            counted = replace(
+                work, report=lambda stage, done, _: work.report(stage, start + done, len(jobs))
+            )
+            try:
+                parts = intact(self.scheduler.wait(flights, counted, "calibrating"), "calibrating")
+            except Superseded:
+                raise
+            except HetqError:
+                self._observing = {}
+                raise
+            with self._lock:
+                if self._observed[0] == start:
+                    self._observed = batch.stop, reduce(combine, parts, self._observed[1])
+                    self._observing = {}
+        return self._observed[1]
+
+    def predict(self, plan: Plan, requested: Mapping[str, str]) -> tuple[Partition, bool]:
+        """The partition as far as it is known, and whether real lowerings vouch for all of it."""
+        real = True
+
+        def answer(regions: Sequence[Region]) -> dict[Region, Answer]:
+            nonlocal real
+            known = {r: found for r in regions if (found := self._known(r, disk=False))}
+            answers = {r: known.get(r) or Answer(self.prepared.probes.guess(r)) for r in regions}
+            first = [r for r in regions if not r.keeps_rejects]
+            moving = any(not answers[r].verdicts.settled(r) for r in first)
+            real = real and all(r in known for r in (first if moving else regions))
+            return answers
+
+        return settle(self.model, plan, requested, self.guards, answer), real
+
+    def confirm(self, plan: Plan, requested: Mapping[str, str], work: Work) -> Partition:
+        guards = self.calibrate(work).guards
+
+        def answer(regions: Sequence[Region]) -> dict[Region, Answer]:
+            first = [region for region in regions if not region.keeps_rejects]
+            # All start at once, but the default target's are waited for only if no op moves to it.
+            answers = self._settle(first, work, also=regions)
+            if all(answers[region].verdicts.settled(region) for region in first):
+                answers = self._settle(regions, work, also=())
+            return answers
+
+        partition = settle(self.model, plan, requested, guards, answer)
+        with self._lock:
+            current = {part.region for part in partition.parts}
+            self._answers = {
+                region: found
+                for region, found in self._answers.items()
+                if region in current or found.lowered is None
+            }
+        return partition
+
+    def hand_off(self, partition: Partition, work: Work) -> Partition:
+        """The partition with integers passing between regions wherever they can.
+
+        A region whose q/dq steps are inside its delegates is lowered again without them. That is
+        left until now so that an edit never has to wait for the neighbours of what it changed.
+        """
+        parts = partition.parts
+        lowered = [part.answer.lowered for part in parts if part.answer.lowered]
+        floats = list(self.model.program.returned)
+        while True:
+            handoffs = plan_handoffs(lowered, floats)
+            again = {
+                index: replace(parts[index].region, handoff=handoff)
+                for index, handoff in enumerate(handoffs)
+                if not is_exposed(lowered[index], handoff)
+            }
+            answers = self.lower(list(again.values()), work, "linking")
+            refused = [
+                region.handoff
+                for index, region in again.items()
+                if not (redone := answers[region].lowered)
+                or redone.kernelless
+                or list(redone.delegates.values()) != list(lowered[index].delegates.values())
+            ]
+            if not refused:
+                break
+            floats += [tensor for h in refused for tensor in (*dict(h.takes), *h.gives)]
+
+        def linked(index: int, handoff: Handoff) -> Part:
+            part, one = parts[index], lowered[index]
+            if index in again:
+                return Part(part.target, again[index], answers[again[index]])
+            quantized, edge = (
+                with_handoff(p, one.gives, handoff) for p in (one.quantized, one.edge)
+            )
+            answer = replace(part.answer, lowered=replace(one, quantized=quantized, edge=edge))
+            return Part(part.target, replace(part.region, handoff=handoff), answer)
+
+        return replace(partition, parts=tuple(map(linked, range(len(parts)), handoffs)))
+
+    def preview(self, adapter: Adapter, nodes: Collection[str]) -> Preview:
+        owners, probes = self.model.owners, self.prepared.probes
+        chosen = {owners[name] for name in nodes if name in owners}
+        units = tuple(unit for unit in self.model.reads if unit in chosen)
+        reasons = {
+            u: why.reason for u, why in probes.guess(Region(adapter, units)).rejected.items()
+        }
+        if not adapter.kind.takes_float:
+            reasons |= {
+                u: f"it must stay in float: {self.guards[u]}" for u in units if u in self.guards
+            }
+        rejected = {name: reasons[owners[name]] for name in nodes if owners.get(name) in reasons}
+        unknown = sum(
+            name in owners and name not in rejected and probes.unknown(adapter, owners[name])
+            for name in nodes
+        )
+        return Preview(len(nodes) - len(rejected) - unknown, unknown, rejected)
+
+    def histogram(self, node: str) -> Histogram | None:
+        stats = self.calibration.stats if self.calibration else {}
+        steps = self.model.steps.get(self.model.owners.get(node, ""), ())
+        names = [step.name for step in reversed(steps) if step.origin == node] or [node]
+        return next((stats[name].histogram() for name in names if name in stats), None)
+
+    def probe_for(self, plan: Plan, requested: Mapping[str, str], work: Work) -> None:
+        """Waits for the verdicts that predicting this plan needs, those of its fallbacks included."""
+        probes = self.prepared.probes
+        while True:
+            partition, real = self.predict(plan, requested)
+            wanted: dict[Adapter, list[str]] = {}
+            for part in partition.parts:
+                adapter = part.region.adapter
+                if unknown := [unit for unit in part.region.units if probes.unknown(adapter, unit)]:
+                    wanted.setdefault(adapter, []).extend(unknown)
+            if real or not wanted:
+                return
+            self.probe(wanted, work)
+
+    def probe(
+        self,
+        wanted: Mapping[Adapter, Sequence[str] | None],
+        work: Work | None,
+        on_done: Callable[[], None] | None = None,
+    ) -> None:
+        """Probes these units, or all, on each adapter. Without `work` it does not wait."""
+        probes, flights = self.prepared.probes, []
+
+        def landed(key: str, adapter: Adapter, shape: str, answer: Answer | WorkerLost) -> None:
+            if isinstance(answer, Answer):
+                self.cache.put(key, answer)
+            probes.learn(
+                adapter, shape, answer.verdicts if isinstance(answer, Answer) else Verdicts()
+            )
+            if on_done:
+                on_done()
+
+        for adapter, units in wanted.items():
+            for shape, region in probes.wanted(adapter, units, self.guards).items():
+                key = key_of("probe", structure(self.model, region.units), region)
+                if answer := self.cache.get(key):
+                    probes.learn(adapter, shape, answer.verdicts)
+                    continue
+                timeout = self.prepared.timeout(region.units)
+                job = Lower(key, self.prepared.snapshot, region, None, timeout, work is None)
+                landing = partial(landed, key, adapter, shape)
+                flights.append(self.scheduler.start(key, job, ALWAYS, landing))
+        if work:
+            self.scheduler.wait(flights, work, "probing")
+        elif on_done:
+            on_done()
+
+    def lower(
+        self, regions: Sequence[Region], work: Work, stage: str, also: Sequence[Region] = ()
+    ) -> dict[Region, Answer]:
+        """Each region's answer, failures included. Those in `also` are started but not awaited."""
+        stats = self.calibrate(work).stats
+        answers: dict[Region, Answer] = {}
+        flights: dict[Region, Flight] = {}
+
+        def landed(key: str, region: Region, outcome: Answer | WorkerLost) -> Answer:
+            if isinstance(outcome, WorkerLost):
+                cause = "hung" if outcome.how.startswith("hung") else "crashed"
+                failure = Rejection(cause, outcome.how, outcome.output or None)  # type: ignore[arg-type]
+                outcome = Answer(Verdicts(), failure=failure)
+            else:
+                self.cache.put(key, outcome)
+            with self._lock:
+                self._answers[region] = outcome
+            return outcome
+
+        for region in sorted(
+            {*regions, *also}, key=lambda r: (r not in regions, -len(r.units), r.units)
+        ):
+            if found := self._known(region, disk=True, failures=True):
+                answers[region] = found
+                continue
+            key = self.key(region)
+            names = self.model.region(region.units).values
+            own = {name: stats[name] for name in names if name in stats}
+            timeout = self.prepared.timeout(region.units, self.samples.count)
+            snapshot, calibration = self.prepared.snapshot, (self.samples, own)
+            job = Lower(key, snapshot, region, calibration, timeout, shortcuts=self.shortcuts)
+            flights[region] = self.scheduler.start(key, job, work, partial(landed, key, region))
+        self.scheduler.release(work, but=flights.values())
+        awaited = [region for region in regions if region in flights]
+        landings = self.scheduler.wait([flights[region] for region in awaited], work, stage)
+        return answers | dict(zip(awaited, landings, strict=True))
+
+    def _settle(
+        self, regions: Sequence[Region], work: Work, also: Sequence[Region]
+    ) -> dict[Region, Answer]:
+        answers = self.lower(regions, work, "lowering", also)
+        for region in regions:
+            if answers[region].failure:
+                answers[region] = self._blame(region, answers[region], work)
+        return {region: answers[region] for region in regions}
+
+    def _blame(self, region: Region, failed: Answer, work: Work) -> Answer:
+        """Turns a region's failure into the rejection of the fewest ops that reproduce it."""
+        if failed.verdicts.rejected:
+            return failed
+        assert failed.failure
+        failures = {region.units: failed.failure}
+
+        def fail(runs: Sequence[tuple[str, ...]]) -> list[bool]:
+            trials = [self.trial(region, run) for run in runs]
+            answers = self.lower(trials, work, "narrowing")
+            failures.update({t.units: why for t in trials if (why := answers[t].failure)})
+            return [run in failures for run in runs]
+
+        culprits = narrow(region.units, fail)
+        failure = failures[culprits]
+        rejection = replace(
+            failure, reason=f"{region.adapter.kind.title} {failure.reason}", culprits=culprits
+        )
+        # A repeated block repeats its fault, and need not be searched again.
+        shape, units, size = structure(self.model, culprits), region.units, len(culprits)
+        runs = (units[start : start + size] for start in range(len(units) - size + 1))
+        alike = [unit for run in runs if structure(self.model, run) == shape for unit in run]
+        answer = Answer(Verdicts(dict.fromkeys(alike, rejection)), failure=failed.failure)
+        with self._lock:
+            self._answers[region] = answer
+        return answer
+
+    @staticmethod
+    def trial(region: Region, units: tuple[str, ...]) -> Region:
+        """Some of a region's units, to be compiled whatever the partitioner rejects."""
+        return Region(region.adapter, units, tuple(u for u in region.spared if u in units), True)
+
+    def _known(self, region: Region, disk: bool, failures: bool = False) -> Answer | None:
+        """Without `failures`, one that has not been narrowed down yet is not an answer."""
+        if self.calibration is None:
+            return None
+        answer = self._answers.get(region) or self.cache.get(self.key(region), disk=disk)
+        if answer and answer.failure and not answer.verdicts.rejected and not failures:
+            return None
+        return answer

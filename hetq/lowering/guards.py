@@ -1,0 +1,131 @@
+"""Ops that must stay in float, because quantizing them would wreck the result."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import torch
+
+from hetq.ir import ops
+from hetq.ir.program import Program, Ref, Spec, Step, Weight, is_float, leaves
+from hetq.ir.tensors import Contents
+from hetq.lowering.calibration import Stats
+from hetq.lowering.model import FloatModel
+
+_MASKING = -30.0
+"""A constant below this, on its way to a softmax, is there to switch scores off."""
+_SENTINEL = 1e9
+"""A value beyond this stands for infinity, wherever it goes."""
+_SOFTMAXES = {"softmax", "_softmax", "log_softmax", "_log_softmax", "scaled_dot_product_attention"}
+_FILLS = {"full", "full_like", "new_full", "fill", "scalar_tensor", "masked_fill", "where", "pad"}
+_CASTS = {"to", "_to", "type_as"}
+_CARRIERS = (
+    ops.MOVES
+    | _FILLS
+    | _CASTS
+    | {"add", "sub", "rsub", "mul", "div", "neg", "cat", "stack", "repeat", "triu", "tril"}
+    | {"index", "index_select", "gather", "copy", "slice_scatter", "maximum", "minimum"}
+)
+"""Ops whose output keeps the size of their inputs' values."""
+_EXACT_USES = {"eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "round", "trunc", "sin", "cos"}
+
+
+def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> dict[str, str]:
+    """The reason, by unit."""
+    program = model.program
+    found = {
+        "it is control flow, whose bodies are not quantized": (
+            step.name for step in program.steps if any(step.find(Program))
+        ),
+        "it computes exact whole numbers in float": _exact(program),
+        "it handles a mask or sentinel value that would swamp an integer range": _sentinels(
+            program, contents, stats
+        ),
+    }
+    return {
+        model.units[name]: reason
+        for reason, names in found.items()
+        for name in names
+        if any(is_float(program.values[n]) for n in (name, *program.by_name[name].reads))
+    }
+
+
+def narrow_averages(region: Program, stats: Mapping[str, Stats]) -> set[str]:
+    """Averages that would lose over three bits, and fall under 30 dB, on their input's 8-bit scale."""
+    narrow = set()
+    for step in region.steps:
+        if ("mean" in step.base or "avg" in step.base) and {step.name, *step.reads} <= stats.keys():
+            source, result = stats[step.reads[0]], stats[step.name]
+            span = max(source.high, 0) - min(source.low, 0)
+            noise = span / 255 / 12**0.5
+            if span > 8 * (max(result.high, 0) - min(result.low, 0)) and result.rms < 32 * noise:
+                narrow.add(step.origin or step.name)
+    return narrow
+
+
+def _sentinels(program: Program, contents: Contents, stats: Mapping[str, Stats]) -> Iterator[str]:
+    """Constants count as well as statistics: the calibration data may mask nothing."""
+
+    def carries(step: Step) -> bool:
+        return ops.family(step.base) in _CARRIERS
+
+    def extremes(name: str) -> Iterator[float]:
+        if name in stats and (stats[name].unbounded or name in program.inputs):
+            yield -float("inf") if stats[name].unbounded else stats[name].low
+        step = program.by_name.get(name)
+        if step and (carries(step) or step.base in _SOFTMAXES) and is_float(step.value):
+            for leaf in leaves((step.args, step.kwargs)):
+                if isinstance(leaf, Weight) and is_float(leaf.spec) and contents[leaf.key].numel():
+                    yield from map(float, torch.aminmax(contents[leaf.key]))
+                elif isinstance(leaf, (int, float)) and ops.family(step.base) not in ops.MOVES:
+                    # `scores - 1e4 * mask` masks too; a size or an index is no value.
+                    if step.base == "mul" and leaf >= 1e4:
+                        yield -leaf
+                    elif isinstance(leaf, float) or step.base in _FILLS | {"mul"}:
+                        yield min(leaf, 0) if isinstance(leaf, int) else leaf
+
+    found = {name: list(extremes(name)) for name in program.values}
+    huge = {name for name, values in found.items() if any(abs(v) >= _SENTINEL for v in values)}
+    low = {name for name, values in found.items() if any(v <= _MASKING for v in values)}
+    softmaxes = [step.name for step in program.steps if step.base in _SOFTMAXES]
+    masks = _downstream(program, low, carries) & _upstream(program, softmaxes, carries)
+    tainted = _downstream(program, huge, carries) | masks
+    for step in program.steps:
+        reads_it = any(name in tainted and name not in softmaxes for name in step.reads)
+        if step.name in tainted or reads_it:
+            yield step.name
+
+
+def _exact(program: Program) -> set[str]:
+    """Float arithmetic on integers alone, such as positions, that ends in an index or a test."""
+    whole = {name for name, value in program.inputs.items() if not is_float(value)}
+    for step in program.steps:
+        learned = any(is_float(w.spec) and len(w.spec.shape) > 1 for w in step.find(Weight))
+        of_whole = all(name in whole for name in step.reads) and not learned
+        if of_whole or (isinstance(step.value, Spec) and not is_float(step.value)):
+            whole.add(step.name)
+    uses = [
+        step.name
+        for step in program.steps
+        if step.base in _EXACT_USES
+        or (ops.family(step.base) in _CASTS and not is_float(step.value))
+        if all(isinstance(a, Ref) and a.name in whole for a in step.args[:1])
+    ]
+    exact = _upstream(program, uses, lambda step: step.name in whole and is_float(step.value))
+    return exact & set(program.by_name)
+
+
+def _downstream(program: Program, seeds: Iterable[str], passes: Callable[[Step], bool]) -> set[str]:
+    reached = set(seeds)
+    for step in program.steps:
+        if passes(step) and is_float(step.value) and not reached.isdisjoint(step.reads):
+            reached.add(step.name)
+    return reached
+
+
+def _upstream(program: Program, seeds: Iterable[str], passes: Callable[[Step], bool]) -> set[str]:
+    reached = set(seeds)
+    for step in reversed(program.steps):
+        if step.name in reached:
+            reached.update(
+                n for n in step.reads if n in program.inputs or passes(program.by_name[n])
+            )
+    return reached

@@ -1,0 +1,27 @@
+"""The jobs that lower a region, as values. Only the worker that runs one imports ExecuTorch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hetq.lowering.calibration import Stats
+from hetq.lowering.snapshot import Snapshot, Stash
+from hetq.lowering.values import Answer, Region
+
+
+@dataclass(frozen=True)
+class Lower:
+    """Without `calibration` it is a probe, which stops at the partitioner's verdicts."""
+
+    key: str
+    snapshot: Snapshot
+    region: Region
+    calibration: tuple[Stash, Mapping[str, Stats]] | None
+    timeout: float
+    background: bool = False
+    shortcuts: bool = True
+    """Off, the job takes upstream's plain path, against which the shortcuts are tested."""
+
+    def __call__(self) -> Answer:
+        from hetq.lowering.compile import lower_region
+
+        return lower_region(self)

@@ -1,0 +1,216 @@
+"""The user's model in the form that can be cut anywhere: no op writes to a tensor."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.utils import _pytree as pytree
+
+from hetq.ir import ops
+from hetq.ir.capture import Capture, lifted_tensors
+from hetq.ir.materialize import Materializer
+from hetq.ir.program import GETITEM, Program, Ref, Spec, Step, Weight, map_leaves
+from hetq.ir.tensors import Contents
+
+_WRITES = (
+    OutputKind.BUFFER_MUTATION,
+    OutputKind.USER_INPUT_MUTATION,
+    OutputKind.PARAMETER_MUTATION,
+)
+
+
+@dataclass(frozen=True)
+class FloatModel:
+    """A program whose first outputs are the new values of the inputs named in `writes`."""
+
+    program: Program
+    state: Mapping[str, Weight]
+    """The inputs that are mutable buffers, with their first values."""
+    writes: tuple[str, ...]
+    trees: tuple[str, str] | None = None
+    """How inputs and outputs nest, serialized."""
+
+    @cached_property
+    def quantized(self) -> bool:
+        """Whether the user has quantized it already."""
+        return any(step.base in ops.QDQ for step in self.program.steps)
+
+    @cached_property
+    def units(self) -> Mapping[str, str]:
+        """For each step, the op of the user's graph whose placement it takes.
+
+        A tuple cannot cross a boundary, and neither should the float side of the user's own q/dq.
+        """
+        program, units = self.program, dict[str, str]()
+        for step in program.steps:
+            tied = step.op == GETITEM or step.base in ops.QUANTIZE
+            source = step.reads[0] if tied and step.reads else None
+            units[step.name] = units.get(source or "") or step.origin or step.name
+        for step in program.steps:
+            if step.base in ops.DEQUANTIZE and len(program.users[step.name]) == 1:
+                units[step.name] = units[program.users[step.name][0].name]
+        return units
+
+    @cached_property
+    def owners(self) -> Mapping[str, str]:
+        """The unit of each op of the user's graph that computes something."""
+        return {step.origin or step.name: self.units[step.name] for step in self.program.steps}
+
+    @cached_property
+    def steps(self) -> Mapping[str, list[Step]]:
+        """The steps of each unit."""
+        steps: dict[str, list[Step]] = {}
+        for step in self.program.steps:
+            steps.setdefault(self.units[step.name], []).append(step)
+        return steps
+
+    @cached_property
+    def reads(self) -> Mapping[str, tuple[str, ...]]:
+        """The units that each unit reads, with producers listed first."""
+        reads: dict[str, tuple[str, ...]] = {}
+        sources = {
+            unit: {self.units[n]: None for s in steps for n in s.reads if n in self.units}
+            for unit, steps in self.steps.items()
+        }
+        pending = list(reversed(sources))
+        while pending:
+            unit = pending.pop()
+            if missing := [s for s in sources[unit] if s != unit and s not in reads]:
+                pending += [unit, *reversed(missing)]
+            else:
+                reads.setdefault(unit, tuple(source for source in sources[unit] if source != unit))
+        return reads
+
+    def region(self, units: Collection[str]) -> Program:
+        """These units alone. Whatever crosses a boundary is contiguous."""
+        program = self.program.extract([step.name for unit in units for step in self.steps[unit]])
+        inputs = map_leaves(dict(program.inputs), Spec, lambda s: replace(s, channels_last=False))
+        return replace(program, inputs=inputs)
+
+
+class SourceModel:
+    """The user's program as it was exported."""
+
+    def __init__(self, exported: ExportedProgram) -> None:
+        self.weights = {path: tensor for path, tensor in lifted_tensors(exported).values()}
+        self._exported = exported
+        self.contents = Contents(self.weights)
+        self._captured = _capture(exported, self.contents, original=True)
+
+    @property
+    def program(self) -> Program:
+        """With the outputs that the user sees."""
+        program = self._captured.program
+        return replace(program, outputs=program.outputs[len(self._captured.writes) :])
+
+    def functional(self) -> FloatModel:
+        model = self._captured
+        # These check strides, which a boundary changes, and compute nothing.
+        steps = [step for step in model.program.steps if step.base != "_assert_tensor_metadata"]
+        program = replace(model.program, steps=tuple(steps))
+        if simple := _out_of_place(program):
+            model = replace(model, program=simple)
+        else:
+            model = self._retrace(replace(model, program=program))
+        steps = [step.mapped(torch.memory_format, _contiguous) for step in model.program.steps]
+        program = replace(model.program, steps=tuple(steps)).returning(model.program.outputs)
+        return replace(model, program=program, trees=_trees(self._exported))
+
+    def _retrace(self, model: FloatModel) -> FloatModel:
+        """Leaves writes through views, and to buffers, to torch's functionalization."""
+        program, state = model.program, dict(model.state)
+        names = {weight.key: name for name, weight in state.items()}
+
+        def as_input(weight: Weight) -> Ref:
+            name = names.setdefault(weight.key, f"state_{len(names)}")
+            state[name] = weight
+            return Ref(name)
+
+        # Every use of a tensor must be one node, or a write would reach only one of them.
+        steps = tuple(step.mapped(Weight, as_input) for step in program.steps)
+        outputs = map_leaves(program.outputs, Weight, as_input)
+        inputs = {name: weight.spec for name, weight in state.items()} | dict(program.inputs)
+        shared = Program(inputs, steps, outputs, program.symbols)
+        exported = Materializer(shared, self.contents).exported(state, model.writes)
+        traced = _capture(exported.run_decompositions({}), self.contents, original=False)
+        originals = program.by_name
+
+        def restored(step: Step) -> Step:
+            step = step.mapped(Weight, lambda weight: state.get(weight.name, weight))
+            return replace(step, scope=originals[step.origin].scope) if step.origin else step
+
+        steps = tuple(map(restored, traced.program.steps))
+        return replace(traced, program=replace(traced.program, steps=steps))
+
+
+def _capture(exported: ExportedProgram, contents: Contents, original: bool) -> FloatModel:
+    written = [s.target or "" for s in exported.graph_signature.output_specs if s.kind in _WRITES]
+    lifted = {path: (name, tensor) for name, (path, tensor) in lifted_tensors(exported).items()}
+    program = Capture(contents, original=original).exported(exported, keep=frozenset(written))
+    state = {lifted[p][0]: contents.add(lifted[p][1], p) for p in written if p in lifted}
+    return FloatModel(program, state, tuple(lifted[p][0] if p in lifted else p for p in written))
+
+
+def _out_of_place(program: Program) -> Program | None:
+    """Swaps `relu_` for `relu` and so on, if no write can be seen other than by its own result.
+
+    That is nearly every model, and keeps the ops that quantizers would meet in the stock flow.
+    """
+    steps: dict[str, Step] = {}
+    for step in program.steps:
+        if step.op.startswith("higher_order.") and step.base not in ("cond", "while_loop"):
+            return None
+        schema = getattr(ops.resolve(step.op), "_schema", None)
+        if schema and schema.is_mutable:
+            twin = getattr(torch.ops.aten, step.base.removesuffix("_"), None)
+            written = step.args[0]
+            if not (
+                step.base.endswith("_")
+                and (schema.overload_name or "default") in (twin.overloads() if twin else ())
+                and isinstance(written, Ref)
+                and written.name in steps
+                and written.name not in program.returned
+                and not _aliases(steps[written.name])
+                and program.users[written.name][-1] is step
+                and not any(_aliases(steps[u.name]) for u in program.users[written.name][:-1])
+                and _same_dtypes(program, step)
+            ):
+                return None
+            step = replace(step, op=step.op.replace(step.base, step.base.removesuffix("_")))
+        steps[step.name] = step
+    return replace(program, steps=tuple(steps.values()))
+
+
+def _aliases(step: Step) -> bool:
+    """Whether the result may share memory with an input."""
+    schema = getattr(ops.resolve(step.op), "_schema", None)
+    if schema is None or "dropout" in step.base or step.base == "type_as":
+        return True
+    return any(result.alias_info for result in schema.returns)
+
+
+def _same_dtypes(program: Program, step: Step) -> bool:
+    specs = [program.values[name] for name in step.reads] + [w.spec for w in step.find(Weight)]
+    return len({s.dtype for s in specs if isinstance(s, Spec) and s.dtype != torch.bool}) <= 1
+
+
+def _contiguous(layout: torch.memory_format) -> torch.memory_format:
+    """A layout changes no value. Each backend picks its own, from contiguous tensors."""
+    return layout if layout == torch.preserve_format else torch.contiguous_format
+
+
+def _trees(exported: ExportedProgram) -> tuple[str, str] | None:
+    """Only a note in the `.pte`, whose methods take and return flat lists."""
+    trees: Any = exported.call_spec
+    plain = (None, tuple, list, dict)
+
+    def portable(tree: pytree.TreeSpec) -> bool:
+        return tree.type in plain and all(map(portable, tree.children()))
+
+    if not all(tree and portable(tree) for tree in trees):
+        return None
+    return pytree.treespec_dumps(trees.in_spec), pytree.treespec_dumps(trees.out_spec)

@@ -1,0 +1,53 @@
+"""What is derived once from a model, whatever the data and the plan."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from hetq.inputs import Sample
+from hetq.ir.describe import macs
+from hetq.ir.program import Weight
+from hetq.lowering.guards import float_ops
+from hetq.lowering.model import FloatModel, SourceModel
+from hetq.lowering.probes import Probes
+from hetq.lowering.snapshot import Snapshot, Stash
+
+
+class Prepared:
+    def __init__(self, source: SourceModel) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="hetq-"))
+        self.close = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self._names = iter(range(1 << 62))
+        self.model: FloatModel = source.functional()
+        self.contents = source.contents
+
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        return Snapshot.write(self._folder / "model.bin", self.model, self.contents)
+
+    @cached_property
+    def probes(self) -> Probes:
+        return Probes(self.model)
+
+    @cached_property
+    def static_guards(self) -> Mapping[str, str]:
+        return float_ops(self.model, self.contents, {})
+
+    def stash(self, samples: Iterable[Sample]) -> Stash:
+        return Stash.write(self._folder / f"samples{next(self._names)}.bin", samples)
+
+    def timeout(self, units: Sequence[str], samples: int = 1) -> float:
+        """Seconds after which a job on these units counts as hung: some 20 times what it needs."""
+        if fixed := os.environ.get("HETQ_TIMEOUT"):
+            return float(fixed)
+        steps = [step for unit in units for step in self.model.steps[unit]]
+        weights = sum(self.model.program.nbytes(w.spec) for s in steps for w in s.find(Weight))
+        return 60 + 2 * len(steps) + weights / 2e5 + samples * self._macs / 2e8
+
+    @cached_property
+    def _macs(self) -> int:
+        return sum(macs(self.model.program, step) for step in self.model.program.steps)

@@ -1,0 +1,139 @@
+"""Quantizing one region with its backend's own quantizer."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+from torch import fx
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantizer import Quantizer, SharedQuantizationSpec
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
+
+from hetq.backends import Backend
+from hetq.ir import ops
+from hetq.ir.capture import Capture
+from hetq.ir.materialize import Materializer
+from hetq.ir.origin import origins
+from hetq.ir.program import Program, Step, Weight
+from hetq.ir.tensors import Contents
+from hetq.lowering.worker import checkpoint
+
+
+class _Sparing(Quantizer):
+    """Another quantizer, but for the ops that must stay in float."""
+
+    def __init__(self, inner: Quantizer, spared: Collection[str], narrow: Collection[str]) -> None:
+        self._inner = inner
+        self._spared = spared
+        self._narrow = narrow
+        self.repairs: dict[str, str] = {}
+        self._top: fx.GraphModule | None = None
+
+    def transform_for_annotation(self, model: fx.GraphModule) -> fx.GraphModule:
+        if self._top:
+            return model  # the body of a loop
+        self._top = self._inner.transform_for_annotation(model)
+        return self._top
+
+    def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
+        if model is self._top:
+            self._inner.annotate(model)
+            marked = origins(model.graph)
+            for node, origin in marked.items():
+                spec = getattr(node.meta.get(Q_ANNOTATION_KEY), "output_qspec", None)
+                averages = "mean" in str(node.target) or "avg" in str(node.target)
+                if origin in self._narrow and averages and isinstance(spec, SharedQuantizationSpec):
+                    self.repairs[origin or ""] = (
+                        "it is kept in float: its quantizer would reuse its input's scale, "
+                        "which is far too coarse for an average"
+                    )
+            spared = {*self._spared, *self.repairs}
+            _unannotate(model.graph, {node for node, origin in marked.items() if origin in spared})
+        return model
+
+    def validate(self, model: fx.GraphModule) -> None:
+        if model is self._top:
+            self._inner.validate(model)
+
+    def prepare_obs_or_fq_callback(self, model: fx.GraphModule, observers: Any) -> None:
+        self._inner.prepare_obs_or_fq_callback(model, observers)
+
+
+def _unannotate(graph: fx.Graph, nodes: set[fx.Node]) -> None:
+    """An op that takes its qparams from one of `nodes` has none left, so it goes as well."""
+
+    def leans_on(spec: Any) -> bool:
+        if not isinstance(spec, SharedQuantizationSpec):
+            return False
+        held = spec.edge_or_node
+        return (held[1] if isinstance(held, tuple) else held) in nodes
+
+    while nodes:
+        for node in nodes:
+            node.meta.pop(Q_ANNOTATION_KEY, None)
+        nodes = {
+            node
+            for node in graph.nodes
+            if (annotation := node.meta.get(Q_ANNOTATION_KEY))
+            and any(map(leans_on, [annotation.output_qspec, *annotation.input_qspec_map.values()]))
+        }
+
+
+def quantize(
+    region: Program,
+    contents: Contents,
+    backend: Backend,
+    spared: Collection[str],
+    narrow: Collection[str],
+    calibrate: Callable[[fx.GraphModule], None],
+) -> tuple[Program, dict[str, str]]:
+    """The region with q/dq steps, and what was repaired, by op.
+
+    The ops in `narrow` have outputs that are too small for their inputs' scale.
+    """
+    quantizer = backend.quantizer()
+    if quantizer is None:
+        return region, {}
+    sparing = _Sparing(quantizer, spared, narrow)
+    prepared = prepare_pt2e(Materializer(region, contents).module(), sparing)
+    checkpoint()
+    calibrate(prepared)
+    checkpoint()
+    converted = convert_pt2e(prepared)
+    repairs = backend.repair(converted)
+    marked = origins(converted.graph)
+    program = _named(Capture(contents).module(converted), region)
+    return program, sparing.repairs | {marked[node] or "": what for node, what in repairs}
+
+
+def _named(program: Program, region: Program) -> Program:
+    """Gives back the names that quantizing lost: of inputs, of weights and of modules."""
+    program = program.with_inputs(list(region.inputs))
+    scopes = {step.origin: step.scope for step in region.steps}
+    weights: dict[str | None, list[Weight]] = {}
+    for step in region.steps:
+        weights.setdefault(step.origin, []).extend(step.find(Weight))
+
+    def named(step: Step) -> Step:
+        origin = _qdq_origin(program, step) if step.base in ops.QDQ else step.origin
+        own = weights.get(origin, ())
+
+        def weight(new: Weight) -> Weight:
+            old = next((w for w in own if w.spec.shape == new.spec.shape), None)
+            return replace(new, name=old.name) if old and new.name.startswith("_") else new
+
+        return replace(step.mapped(Weight, weight), origin=origin, scope=scopes.get(origin, ()))
+
+    return Program(region.inputs, tuple(map(named, program.steps)), program.outputs, region.symbols)
+
+
+def _qdq_origin(program: Program, step: Step) -> str | None:
+    """The op that made the tensor, or for a weight or an input the op that reads it."""
+    source: Step | None = step
+    while source and source.base in ops.QDQ:
+        source = program.by_name.get(getattr(source.args[0], "name", ""))
+    if source:
+        return source.origin
+    while step.base in ops.QDQ and program.users[step.name]:
+        step = program.users[step.name][0]
+    return step.origin

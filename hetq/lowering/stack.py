@@ -1,0 +1,15 @@
+"""Getting a process ready to lower."""
+
+import logging
+import warnings
+from functools import cache
+from importlib import import_module
+
+
+@cache
+def load_stack() -> None:
+    """Imports what every job needs."""
+    warnings.simplefilter("ignore")
+    logging.getLogger("torch").setLevel(logging.ERROR)
+    for module in ("hetq.lowering.compile", "hetq.lowering.link"):
+        import_module(module)

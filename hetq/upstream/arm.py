@@ -1,0 +1,31 @@
+"""What Arm's backend knows but does not return."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from executorch.backends.arm.ethosu.backend import EthosUBackend
+from executorch.exir.backend.utils import WhyNoPartitionReporter
+from torch import fx
+
+from hetq.upstream.patching import wrapped
+
+
+@contextmanager
+def listening(rejections: list[tuple[fx.Node, str]], tosa: dict[bytes, bytes]) -> Iterator[None]:
+    """Records why nodes are rejected, and the TOSA behind each of Vela's command streams."""
+
+    def reject(original: Any, reporter: Any, node: fx.Node, reason: str) -> None:
+        rejections.append((node, reason))
+        original(reporter, node, reason)
+
+    def vela(original: Any, flatbuffer: bytes, compile_spec: Any) -> Any:
+        result = original(flatbuffer, compile_spec)
+        tosa[result.processed_bytes] = flatbuffer
+        return result
+
+    with (
+        wrapped(WhyNoPartitionReporter, "report_reject", reject),
+        wrapped(EthosUBackend, "_compile_tosa_flatbuffer", vela),
+    ):
+        yield
