@@ -5,6 +5,8 @@ from hetq.errors import InputError
 MIB = 2**20
 MAX_OPS = 100_000
 MAX_GRAPH_BYTES = 256 * MIB
+MAX_GRAPH_CONTAINERS = 80 * MAX_OPS
+"""JSON objects and lists. An op needs about 40, and an empty one takes 20 times its text."""
 MAX_UNPACKED_BYTES = 16 * 1024 * MIB
 MAX_EXPANSION = 100
 """How many times its own size an archive may unpack to, once that is over `MAX_GRAPH_BYTES`."""

@@ -54,11 +54,21 @@ def from_program(program: ExportedProgram, name: str, example: Callable[[], Any]
             "drop values or use the statistics of each batch. Call module.eval() and export it "
             "again."
         )
-    signature = Signature(program)
+    signature, notes, sample = Signature(program), list(_precision_notes(program)), None
     try:
-        return Model(name, program, _own_sample(example(), signature))
+        sample = _own_sample(example(), signature)
     except InputError as error:
-        return Model(name, program, None, notes=(f"The example inputs are not used: {error}",))
+        notes.append(f"The example inputs are not used: {error}")
+    return Model(name, program, sample, notes=tuple(notes))
+
+
+def _precision_notes(program: ExportedProgram) -> Iterator[str]:
+    dtypes = {tensor.dtype for tensor in program.state_dict.values()}
+    for dtype in sorted(map(str, dtypes & {torch.float16, torch.bfloat16})):
+        yield (
+            f"The model has {dtype.removeprefix('torch.')} weights, and the backends' quantizers "
+            "need float32. To quantize it, call module.float() and export it again."
+        )
 
 
 def _own_sample(leaves: list[Any] | None, signature: Signature) -> Sample | None:

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from hetq.errors import InputError
 from hetq.inputs.archives import load_tensors, read_members
-from hetq.inputs.limits import MAX_GRAPH_BYTES, check_bytes, check_ops
+from hetq.inputs.limits import MAX_GRAPH_BYTES, MAX_GRAPH_CONTAINERS, check_bytes, check_ops
 from hetq.upstream.pt2_program import READABLE_SCHEMA, read_program, read_tensor
 from hetq.upstream.pt2_trust import NeedsCode
 
@@ -72,10 +72,7 @@ class Pt2:
         return "model" if "model" in models else models[0]
 
     def _program(self) -> ExportedProgram:
-        text = self._text(f"models/{self._model}.json")
-        # Counted in the text, because parsing is what would take the time and the memory.
-        check_ops(text.count(b'"target":'), self._name)
-        saved = from_json(text)
+        saved = self._json(f"models/{self._model}.json")
         if saved["schema_version"]["major"] != READABLE_SCHEMA or (
             f"data/weights/{self._model}_weights_config.json" not in self._members
         ):
@@ -88,6 +85,17 @@ class Pt2:
             raise InputError(f"{self._name} has another machine's byte order. Export it here.")
         return read_program(saved, self._tensors("weights"), self._tensors("constants"))
 
+    def _json(self, member: str) -> Any:
+        text = self._text(member)
+        # Counted in the text, because parsing is what would take the time and the memory.
+        check_ops(text.count(b'"target":'), self._name)
+        if text.count(b"{") + text.count(b"[") > MAX_GRAPH_CONTAINERS:
+            raise InputError(
+                f"The graph in {self._name} has over {MAX_GRAPH_CONTAINERS:,} JSON objects and "
+                "lists, which is the limit. Export the model in parts."
+            )
+        return from_json(text)
+
     def _text(self, member: str) -> bytes:
         info = self._archive.getinfo(self._root + member)
         check_bytes(info.file_size, MAX_GRAPH_BYTES, f"The graph in {self._name}")
@@ -95,7 +103,7 @@ class Pt2:
             return stream.read(info.file_size)
 
     def _tensors(self, kind: str) -> dict[str, Tensor]:
-        entries = from_json(self._text(f"data/{kind}/{self._model}_{kind}_config.json"))["config"]
+        entries = self._json(f"data/{kind}/{self._model}_{kind}_config.json")["config"]
         for name, entry in entries.items():
             if entry["use_pickle"] or not entry["path_name"].startswith(("weight_", "tensor_")):
                 raise NeedsCode(f"{name!r} as a pickled object, such as a tensor subclass")

@@ -228,7 +228,8 @@ def _embedding_sizes(node: Node) -> Iterator[int]:
         if user.target in (aten.view.default, aten.reshape.default):
             yield from _embedding_sizes(user)
         elif user.target is aten.embedding.default and user.args[1] is node:
-            if isinstance(rows := user.all_input_nodes[0].meta["val"].shape[0], int):
+            rows = user.all_input_nodes[0].meta["val"].shape[0]
+            if isinstance(rows, int):
                 yield rows
 
 

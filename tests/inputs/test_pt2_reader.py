@@ -17,7 +17,7 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 from hetq.errors import InputError
-from hetq.inputs import load_model
+from hetq.inputs import load_data, load_model
 
 
 class Function(nn.Module):
@@ -251,3 +251,12 @@ def test_quantized_program_opens_in_a_process_that_lacks_its_ops(tmp_path):
     )
     command = [sys.executable, "-c", script, tmp_path / "quantized.pt2"]
     assert subprocess.check_output(command, text=True).strip() == "torch.int8 set()"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_opens_with_advice(tmp_path, dtype):
+    module = nn.Linear(4, 2).to(dtype)
+    model = reopened(torch.export.export(module, (X.to(dtype),)), tmp_path)
+    (sample,) = load_data([(X,)], model).samples
+    torch.testing.assert_close(model.program.module()(*sample), module(X.to(dtype)))
+    assert "module.float()" in model.notes[0]

@@ -231,3 +231,9 @@ def test_weight_that_reaches_beyond_its_bytes(members):
     members.weights["linear.bias"]["tensor_meta"]["storage_offset"] = {"as_int": 1000}
     with pytest.raises(InputError, match="damaged"):
         load_model(members.save())
+
+
+def test_graph_of_empty_lists_is_refused_before_it_is_parsed(members):
+    members["models/model.json"] = b"[" + b"[]," * limits.MAX_GRAPH_CONTAINERS
+    with pytest.raises(InputError, match="8,000,000 JSON objects"):
+        load_model(members.save())
