@@ -1,6 +1,7 @@
 """From a program, or a module and its example inputs, to a `Model`."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -90,7 +91,10 @@ def _export(module: nn.Module, name: str, inputs: Any, shapes: Any = None) -> Ex
     try:
         # An input that is passed twice would be traced as one, and the other ignored.
         args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), (args, kwargs))
-        return torch.export.export(_eval_copy(module), args, kwargs, dynamic_shapes=shapes)
+        with warnings.catch_warnings():
+            # torch's own recurrent layers set this off, and their user can do nothing about it.
+            warnings.filterwarnings("ignore", r"The tensor attributes .*\._flat_weights")
+            return torch.export.export(_eval_copy(module), args, kwargs, dynamic_shapes=shapes)
     except Exception as error:
         raise InputError(
             f"Cannot export {name}: {describe(error)}\n"
