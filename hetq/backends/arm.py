@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from hetq.backends.contract import Backend, BackendOptions, DelegateCode, Log
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, fx
 
 
 class ArmBackend(Backend):
@@ -55,6 +55,11 @@ class ArmBackend(Backend):
         if "had fp dtype" in said:
             return f"{op} would take a float tensor from outside the delegate, and {self.title} takes only integers"
         return None
+
+    def repair(self, quantized: fx.GraphModule) -> list[tuple[fx.Node, str]]:
+        from hetq.backends.arm_repairs import repair
+
+        return repair(quantized)
 
     def run(self, code: DelegateCode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         import torch

@@ -128,7 +128,7 @@ class Materializer:
                 with graph.inserting_before(first):
                     node = graph.placeholder(name)
             else:
-                root.register_buffer(name, tensor)
+                root.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
                 node = graph.get_attr(name)
             node.meta.update(val=self._fake(weight.spec), weight_name=weight.name)
             return node
