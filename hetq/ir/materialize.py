@@ -17,7 +17,7 @@ from hetq.ir import ops
 from hetq.ir.origin import module_stack
 from hetq.ir.program import Compiled, Program, Ref, Spec, Step, Weight, map_leaves
 from hetq.ir.tensors import Contents
-from hetq.upstream import shapes
+from hetq.upstream import inference, shapes
 
 
 class Materializer:
@@ -104,13 +104,15 @@ class Materializer:
         return [symbol for symbol in self._program.symbols if self._env.replace(symbol).is_number]
 
     def _fake(self, value: Any) -> Any:
-        def tensor(spec: Spec) -> torch.Tensor:
+        def tensor(spec: Spec | torch.Tensor) -> torch.Tensor:
+            if isinstance(spec, torch.Tensor):  # a model to copy, strides and all
+                return inference.empty(self._mode, spec.shape, spec.stride(), spec.dtype)
             layout = torch.channels_last if spec.channels_last else torch.contiguous_format
             with self._mode:
                 return torch.empty(self._fake(spec.shape), dtype=spec.dtype, memory_format=layout)
 
         value = map_leaves(value, sympy.Basic, lambda expr: shapes.symbolic(self._env, expr))
-        return map_leaves(value, Spec, tensor)
+        return map_leaves(value, (Spec, torch.Tensor), tensor)
 
     def _build(self, program: Program, lift: bool) -> fx.GraphModule:
         graph, root = fx.Graph(), torch.nn.Module()
@@ -171,14 +173,13 @@ class Materializer:
             node.meta["val"] = self._fake(step.value)
             return
         args, kwargs = map_leaves((node.args, node.kwargs), fx.Node, lambda n: n.meta["val"])
-        with self._mode:
-            try:
-                node.meta["val"] = ops.resolve(step.op)(*args, **kwargs)
-            except (RuntimeError, ValueError):
-                if step.base not in ("view", "_unsafe_view"):
-                    raise
-                node.target = torch.ops.aten.reshape.default
-                node.meta["val"] = torch.reshape(*args)
+        try:
+            node.meta["val"] = inference.infer(node.target, args, kwargs, self._mode)
+        except (RuntimeError, ValueError):
+            if step.base not in ("view", "_unsafe_view"):
+                raise
+            node.target = torch.ops.aten.reshape.default
+            node.meta["val"] = inference.infer(node.target, args, kwargs, self._mode)
         if bindings := compute_unbacked_bindings(self._env, node.meta["val"]):
             node.meta["unbacked_bindings"] = bindings
 

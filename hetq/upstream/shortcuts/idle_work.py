@@ -1,0 +1,68 @@
+"""Work whose outcome is known beforehand."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer_utils
+from executorch.exir.pass_manager import ExportedProgramPassManager
+from executorch.exir.program import _program
+from executorch.exir.tracer import _default_decomposition_table
+from torch import fx
+from torch.export import ExportedProgram
+from torchao.quantization.pt2e import HistogramObserver
+
+from hetq.upstream.patching import wrapped
+
+
+def _conv_bn(original: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """It traces sixteen patterns, none of which can match without a batch norm in training."""
+    norms = module.graph.find_nodes(op="call_function", target=torch.ops.aten.batch_norm.default)
+    return original(module, *args, **kwargs) if any(node.args[5] for node in norms) else []
+
+
+@lru_cache(maxsize=1)
+def _decompositions(modules_imported: int) -> dict[Any, Any]:
+    """Only an import can register another operator."""
+    return _default_decomposition_table().materialize()
+
+
+def _clip_range(original: Callable[..., Any], observer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Upstream's search, in which two binary searches stand for its walks over tensor elements."""
+    total = observer.histogram.sum().item()
+    below = observer.histogram.cumsum(0).numpy()
+    low_share, high_share, first, last, best = 0.0, 1.0, 0, observer.bins - 1, float("inf")
+    while low_share < high_share:
+        wanted = np.float32((low_share + 1e-5) * total), np.float32((high_share - 1e-5) * total)
+        left = min(max(int(below.searchsorted(wanted[0], "left")), first), last)
+        right = max(min(int(below.searchsorted(wanted[1], "right")) - 1, last), first)
+        if left - first > last - right:
+            low_share, trial = low_share + 1e-5, (left, last)
+        else:
+            high_share, trial = high_share - 1e-5, (first, right)
+        if trial != (first, last):
+            if (error := observer._compute_quantization_error(*trial)) > best:
+                break
+            best, (first, last) = error, trial
+    width = (observer.max_val - observer.min_val) / observer.bins
+    return observer.min_val + width * first, observer.min_val + width * (last + 1)
+
+
+def _nothing(*arguments: Any) -> None:
+    return None
+
+
+def patches() -> Iterator[AbstractContextManager[None]]:
+    yield wrapped(xnnpack_quantizer_utils, "_do_annotate_conv_bn", _conv_bn)
+    yield wrapped(HistogramObserver, "_non_linear_param_search", _clip_range)
+    yield wrapped(_program, "_default_decomposition_table", lambda _: dict(_decompositions(len(sys.modules))))
+    # It reads the source of every frame on the stack, to choose a deprecation warning.
+    yield wrapped(XnnpackPartitioner, "_check_if_called_from_to_backend", _nothing)
+    # These check the whole graph twice for each pass. hetq checks the result, by running it.
+    yield wrapped(ExportedProgramPassManager, "check", _nothing)
+    yield wrapped(ExportedProgram, "_validate", _nothing)
