@@ -174,7 +174,7 @@ def test_qdq_nodes_fold_inside_a_region_and_stay_on_its_boundary():
             op("b1", "dq2"),
         ]
     )
-    folded = fold_qdq(graph, lambda node: node.name[0]).nodes
+    folded = fold_qdq(graph, lambda maker, reader: maker.name[0] != reader.name[0]).nodes
     assert list(folded) == ["a1", "a2", "q2", "dq2", "b1"]
     assert (folded["a1"].qparams, folded["a1"].weights) == (int8, (weight,))
     assert folded["a2"].inputs == ("a1",)

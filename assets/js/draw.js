@@ -128,7 +128,7 @@ function drawBox(context, box, paint) {
     pen.path(hatching(width, height), { stroke: theme.ink, alpha: 0.13, width: 2 });
   }
   const dash = paint.predicted ? [5, 4] : undefined;
-  pen.rect(0, 0, width, height, radius, { stroke, width: thin(dash ? 1.5 : 1), dash });
+  pen.rect(0, 0, width, height, radius, { stroke, width: thin(dash ? 1.2 : 1), dash });
   if (paint.mix) drawMix(pen, paint.mix, 10, height - 9, width - 20);
   if (zoom > SMALL_TEXT_ZOOM) drawWords(context, box, paint);
   else drawLargeTitle(context, box);
@@ -148,8 +148,8 @@ function drawWords({ pen, theme }, box, paint) {
     return pen.text(box.title, width / 2, 18, style);
   }
   if (kind === "boundary") {
-    pen.text(box.title, width / 2, 15, { ...title, size: 11.5, align: "center" });
-    return pen.text(box.subtitle, width / 2, 28, { ...detail, size: 10, align: "center" });
+    pen.text(box.title, 12, 16, { ...title, size: 12 });
+    return pen.text(box.subtitle, width - 11, 16, { ...detail, align: "end", room: width - 42 });
   }
   const left = kind === "group" ? 24 : 10;
   const note = paint.note ?? "";
@@ -187,7 +187,7 @@ function drawGroupTitle({ pen, theme, zoom, ground }, box, paint) {
   const size = Math.min(Math.max(12, 9.5 / zoom), 34);
   if (size * zoom < 6) return;
   const room = Math.min(measure(box.title, size, 600), box.width - 36);
-  const baseline = HEADER / 2 + size * 0.36;
+  const baseline = Math.max(HEADER / 2 + size * 0.36, 6 + size * 0.9);
   pen.rect(20, baseline - size, room + 8, size * 1.35, 4, { fill: ground, alpha: 0.9 });
   pen.path("M10 12l4 4 4-4", { stroke: theme.muted, width: 1.5 });
   pen.text(box.title, 24, baseline, { size, weight: 600, fill: theme.ink, room });

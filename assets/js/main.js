@@ -26,11 +26,10 @@ const SHELL = `
   <div class="toasts" aria-live="polite"></div>
   <div class="offline" role="alert">The server is not answering. Start hetq again to go on.</div>`;
 
-let workbench;
+const workbench = start();
 
 /** Called by Streamlit whenever a page runs. */
 export async function mount(component) {
-  workbench ??= start();
   (await workbench)(component);
 }
 
@@ -43,6 +42,7 @@ async function start() {
 
   const store = new Store();
   const app = store.table("app");
+  const firstPage = Promise.withResolvers();
   let streamlit;
   let active = 0;
   let settled = false;
@@ -79,7 +79,10 @@ async function start() {
   }
 
   const local = {
-    navigate: ({ page }) => streamlit.setTriggerValue("navigate", page),
+    async navigate({ page }) {
+      await firstPage.promise;
+      streamlit.setTriggerValue("navigate", page);
+    },
     tool: ({ tool }) => (root.dataset.tool = tool),
     focusSearch: () => root.querySelector("input[type=search]")?.select(),
     zoom({ factor }) {
@@ -135,7 +138,7 @@ async function start() {
     onOpen() {
       store.clear();
       root.classList.remove("disconnected");
-      showPage();
+      if (streamlit) showPage();
       reportSize(0);
     },
     onMessage(message) {
@@ -163,6 +166,7 @@ async function start() {
   return (component) => {
     const changed = component.data.page !== streamlit?.data.page;
     streamlit = component;
+    firstPage.resolve();
     if (changed) showPage();
   };
 }

@@ -89,13 +89,14 @@ export class Viewport extends EventTarget {
 
   /** Shows a rectangle. `gently` leaves the camera alone if the rectangle is in sight. */
   look(rect, { glide = false, gently = false, least = 0 } = {}) {
-    if (gently && contains(this.sight, rect)) return;
+    if (!this.scene.root || (gently && contains(this.sight, rect))) return;
     const fitting = this.#zoomFor(rect);
     const zoom = Math.max(Math.min(fitting, gently ? this.camera.zoom : 1), least);
     const [width, height] = this.room;
+    const { root } = this.scene;
     const to = {
-      x: MARGIN.side + Math.max(width - rect.width * zoom, 0) / 2 - rect.x * zoom,
-      y: MARGIN.top + Math.max(height - rect.height * zoom, 0) / 2 - rect.y * zoom,
+      x: MARGIN.side + offset(rect.x * zoom, rect.width * zoom, root.width * zoom, width),
+      y: MARGIN.top + offset(rect.y * zoom, rect.height * zoom, root.height * zoom, height),
       zoom,
     };
     if (!glide || matchMedia("(prefers-reduced-motion)").matches) return this.#move(to);
@@ -217,6 +218,12 @@ function prepare(canvas, width, height, background) {
   context.fillStyle = background;
   context.fillRect(0, 0, width + 1, height + 1);
   return context;
+}
+
+/** Along one axis: centres a span in `room`, but leaves no void past the ends of the whole. */
+function offset(start, length, whole, room) {
+  if (whole <= room) return (room - whole) / 2;
+  return Math.min(Math.max(Math.max(room - length, 0) / 2 - start, room - whole), 0);
 }
 
 function centre({ x, y, width, height }) {

@@ -1,6 +1,6 @@
 """Folds the q/dq nodes inside a region into the ops around them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 
 from hetq.graph.model import Graph, Node, QParams
@@ -8,8 +8,8 @@ from hetq.graph.model import Graph, Node, QParams
 QDQ = ("quantize", "dequantize")
 
 
-def fold_qdq(graph: Graph, region: Callable[[Node], Hashable]) -> Graph:
-    """Keeps a q/dq node only where its tensor passes from one region to another.
+def fold_qdq(graph: Graph, crosses: Callable[[Node, Node], bool]) -> Graph:
+    """Keeps a q/dq node only where its tensor `crosses` a boundary, from its maker to a reader.
 
     An op whose output is quantized in its own region gets those `qparams`. An op that reads a
     dequantized weight gets the weight.
@@ -22,10 +22,10 @@ def fold_qdq(graph: Graph, region: Callable[[Node], Hashable]) -> Graph:
         else:
             maker[node.name] = maker[node.inputs[0]] if node.inputs else None
 
-    readers: dict[str, set[Hashable]] = {name: set() for name in nodes}
+    readers: dict[str, set[str]] = {name: set() for name in nodes}
     for node in reversed(list(nodes.values())):
         for name in node.inputs:
-            readers[name] |= readers[node.name] if node.kind in QDQ else {region(node)}
+            readers[name] |= readers[node.name] if node.kind in QDQ else {node.name}
 
     stands_for: dict[str, tuple[str, ...]] = {}
     weights = {name: node.weights for name, node in nodes.items()}
@@ -37,7 +37,9 @@ def fold_qdq(graph: Graph, region: Callable[[Node], Hashable]) -> Graph:
         source = maker[name]
         if source and node.kind == "quantize" and source.name in node.inputs:
             badges.setdefault(source.name, node.qparams)
-        if node.kind in QDQ and (not source or readers[name] <= {region(source)}):
+        if node.kind in QDQ and not (
+            source and any(crosses(source, nodes[r]) for r in readers[name])
+        ):
             stands_for[name] = inputs[:1]
         else:
             stands_for[name] = (name,)

@@ -20,6 +20,9 @@ RUN_LENGTH = 24
 WIDE_FAN_OUT = 10
 """A tensor with more readers than this, such as a mask, is wired only to the first of them."""
 WRAPPER_SHARE = 0.85
+CONSTANTS = "constants"
+"""The type of a run of ops that depend on no input, such as those that build a mask."""
+_FEWEST_CONSTANTS = 4
 
 
 class Item(NamedTuple):
@@ -61,6 +64,7 @@ class Hierarchy:
         self._calls: Counter[str] = Counter()
         self._ports: dict[str, Ports] = {}
         self._wire()
+        self._varies = self._fed_by_inputs()
         top = self._modules(0, len(self.nodes), 0, keep_outermost)
         while not keep_outermost and (wrapper := self._wrapper(top)):
             at = top.index(wrapper)
@@ -118,7 +122,7 @@ class Hierarchy:
         for call, run in groupby(calls):
             stop = start + len(list(run))
             if call is None or (stop - start == 1 and not keep):
-                items += [Item(self.nodes[i].name, i, i + 1) for i in range(start, stop)]
+                items += self._loose(start, stop)
             else:
                 children = self._modules(start, stop, depth + 1)
                 if len(children) == 1 and children[0].children:
@@ -129,9 +133,27 @@ class Hierarchy:
             start = stop
         return items
 
+    def _loose(self, start: int, end: int) -> list[Item]:
+        items = []
+        for varies, run in groupby(range(start, end), self._varies.__getitem__):
+            nodes = [Item(self.nodes[i].name, i, i + 1) for i in run]
+            if varies or len(nodes) < _FEWEST_CONSTANTS:
+                items += nodes
+            else:
+                first, last = nodes[0].start, nodes[-1].end
+                items.append(Item(f"#{first}", first, last, "", CONSTANTS, self._runs(nodes)))
+        return items
+
+    def _fed_by_inputs(self) -> list[bool]:
+        fed: set[str] = set()
+        for node in self.nodes:
+            if node.kind != "op" or not fed.isdisjoint(node.inputs):
+                fed.add(node.name)
+        return [not fed or node.name in fed for node in self.nodes]
+
     def _wrapper(self, items: Sequence[Item]) -> Item | None:
         least = WRAPPER_SHARE * len(self.graph.ops)
-        return next((item for item in items if item.children and item.size >= least), None)
+        return next((item for item in items if item.path and item.size >= least), None)
 
     def _top_level(self, items: list[Item]) -> tuple[Item, ...]:
         """The model's inputs and outputs stay in sight, unless they are very many."""

@@ -162,7 +162,7 @@ def column_breaks(boxes: tuple[Box, ...], links: tuple[Link, ...], room: Point) 
     for link, route in zip(links, grid.routes, strict=True):
         for vertex in route[1:]:
             crossing[grid.row_of[vertex]].add(link.tensor)
-    rows = range(2, len(heights) - 1)
+    rows = range(2, len(heights) - 2)  # The outputs get no column to themselves.
     narrow = max(2, min((len(crossing[row]) for row in rows), default=0))
 
     def wrap(limit: float) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hetq.graph.hierarchy import Hierarchy, Item
+from hetq.graph.hierarchy import CONSTANTS, Hierarchy, Item
 from hetq.graph.layout import Box, Drawing, Link, Point, arrange, column_breaks
 
 READABLE_ZOOM = 0.72
@@ -58,7 +58,7 @@ class Outline:
     def show_overview(self, room: Point) -> None:
         """Opens as much as stays readable in `room`: whole levels, then one of each repeat."""
         best: frozenset[str] = frozenset()
-        level = [item for item in self.hierarchy.root.children if item.children]
+        level = _worth_opening([self.hierarchy.root])
         while level:
             repeats = self.hierarchy.repeats
             examples = [item for item in level if repeats[item.id][0] is item]
@@ -69,7 +69,7 @@ class Outline:
                     break
             else:
                 break
-            level = [child for item in groups for child in item.children if child.children]
+            level = _worth_opening(groups)
         self.show(best, room)
 
     def reveal(self, nodes: Iterable[int]) -> None:
@@ -156,6 +156,11 @@ class Outline:
         for slot, tensor in enumerate(own.exits):
             link(tensor, ~slot, None)
         return tuple(boxes), tuple(links), tuple(numbers)
+
+
+def _worth_opening(parents: Iterable[Item]) -> list[Item]:
+    children = (child for parent in parents for child in parent.children)
+    return [child for child in children if child.children and child.type != CONSTANTS]
 
 
 def _contains(polygon: Sequence[Point], x: float, y: float) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from html import escape
+from xml.sax.saxutils import escape
 from typing import Any, NamedTuple
 
 import plotly.graph_objects as go

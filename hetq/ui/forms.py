@@ -47,7 +47,7 @@ def open_files(tab: Tab, fields: dict[str, str]) -> None:
                 tab.dialog = Dialog("open", {"sources": sources, "confirm": True})
                 return
             tab.studio.trusted.add(model)
-        if not tab.now.project or model != old.model or sources == old:
+        if not tab.now.project or model != old.model:
             tab.studio.open(sources)
             tab.dialog = Dialog("open", {"sources": sources, "submitted": True})
             return
@@ -61,6 +61,11 @@ def open_files(tab: Tab, fields: dict[str, str]) -> None:
         if plan and plan != old.plan:
             tab.studio.edit("Open a plan", lambda project: project.edit(plan), plan=plan)
         tab.dialog = None
+
+
+def reopen(tab: Tab) -> None:
+    tab.studio.open(tab.now.sources)
+    tab.dialog = Dialog("open", {"sources": tab.now.sources, "submitted": True})
 
 
 def target_dialog(tab: Tab, target: str | None = None) -> None:

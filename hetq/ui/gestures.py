@@ -44,6 +44,7 @@ def perform(tab: Tab, message: dict[str, Any]) -> None:
 for _form in (
     forms.open_dialog,
     forms.open_files,
+    forms.reopen,
     forms.target_dialog,
     forms.target_draft,
     forms.save_target,

@@ -24,6 +24,9 @@ class Painter:
         if view.homes and overlay.by_target:
             self._classes = [home if home in overlay.legend else None for home in view.homes]
         self._moved = [bool(p and is_moved(p)) for p in placements]
+        if view.homes:
+            pairs = zip(placements, view.homes, strict=True)
+            self._moved = [bool(p and home and home != p.requested) for p, home in pairs]
         predicted = bool(result and result.state == "predicted")
         self._pending = [bool(predicted and p and not p.confirmed) for p in placements]
         self._crossings: dict[str, dict[str, str]] = defaultdict(dict)

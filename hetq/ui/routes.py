@@ -11,7 +11,13 @@ from tempfile import mkdtemp
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response
+from starlette.responses import (
+    FileResponse,
+    HTMLResponse,
+    JSONResponse,
+    PlainTextResponse,
+    Response,
+)
 from starlette.routing import BaseRoute, Mount, Route, WebSocketRoute
 from starlette.staticfiles import StaticFiles
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -63,10 +69,17 @@ def routes(studio: Studio, uploads: Path) -> list[BaseRoute]:
         }
         return Response(content, media_type="application/octet-stream", headers=headers)
 
+    def front_page(_: Request) -> Response:
+        """Streamlit's page, with a script that draws the graph while Streamlit is still starting."""
+        page = (files("streamlit") / "static" / "index.html").read_text(encoding="utf-8")
+        early = '<head><script type="module" async src="/hetq/assets/js/main.js"></script>'
+        return HTMLResponse(page.replace("<head>", early, 1), headers={"cache-control": "no-cache"})
+
     def plotly(_: Request) -> Response:
         return FileResponse(str(files("plotly") / "package_data" / "plotly.min.js"))
 
     return [
+        Route("/", front_page),
         WebSocketRoute("/hetq/socket", socket),
         Route("/hetq/upload", upload, methods=["POST"]),
         Route("/hetq/download/{suffix}", download),

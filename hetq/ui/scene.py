@@ -1,10 +1,11 @@
 """The part of a picture that no edit changes: the boxes, their text and the wires."""
 
 from collections.abc import Iterator
+from string import digits
 from typing import Any
 
 from hetq.graph.folding import QDQ
-from hetq.graph.hierarchy import Item
+from hetq.graph.hierarchy import CONSTANTS, Item
 from hetq.graph.layout import Box
 from hetq.graph.model import Node
 from hetq.graph.outline import Frame
@@ -18,10 +19,10 @@ _CLEAR_OF_LABEL = 10
 
 def measure(view: View, item: Item) -> Box:
     if item.children:
-        return Box(184, 50)
+        return Box(184 if len(_title(item, None)) <= 13 else 216, 50)
     node = view.tree.nodes[item.start]
     if node.kind in QDQ:
-        return Box(168, 36)
+        return Box(184, 24)
     if node.kind != "op":
         return Box(min(max(96, 8 * round(len(node.name) * _LETTER / 8) + 32), 184), 28)
     width = 168 if len(text.op_name(node.op)) <= 12 else 200
@@ -49,29 +50,47 @@ def _words(view: View, item: Item, parent: Item) -> dict[str, Any]:
     words: dict[str, Any] = {"stubs": stubs} if stubs else {}
     if item.children:
         twins = tree.repeats[item.id]
-        detail = [item.type, text.count(item.size, "op")]
+        detail = [_contents(item), text.count(item.size, "op")]
         return words | {
             "kind": "group",
-            "title": _title(view, item, parent),
+            "title": _title(item, parent),
             "subtitle": " · ".join(filter(None, detail)),
             "repeats": f"×{len(twins)}" if len(twins) > 1 else "",
         }
     node = tree.nodes[item.start]
     if node.kind in QDQ:
         detail_text = text.qparams(node.qparams) if node.qparams else ""
-        return words | {"kind": "boundary", "title": node.kind, "subtitle": detail_text}
+        return words | {
+            "kind": "boundary",
+            "title": "q" if node.kind == "quantize" else "dq",
+            "subtitle": detail_text,
+        }
     if node.kind != "op":
         return words | {"kind": "terminal", "title": node.name}
     if node.qparams:
         words["badge"] = text.qparams(node.qparams)
-    return words | {"kind": "op", "title": text.op_name(node.op), "subtitle": _detail(node, parent)}
+    return words | {"kind": "op", "title": text.op_name(node.op), "subtitle": _detail(view, item)}
 
 
-def _title(view: View, item: Item, parent: Item) -> str:
+def _title(item: Item, parent: Item | None) -> str:
+    """Without a parent, the shortest title that the item can have."""
+    if item.type == CONSTANTS:
+        return CONSTANTS
     if item.path:
-        return _relative(item.path, parent.path)
-    first, last = (_corner(item, side) for side in (0, -1))
-    return f"{_tail(first.path or first.id)} … {_tail(last.path or last.id)}"
+        inner = item.path.removeprefix(f"{parent.path}.") if parent else ""
+        return inner if 0 < len(inner) <= 13 and not inner.isdigit() else _tail(item.path)
+    first, last = (_tail(end.path or end.id) for end in (_corner(item, 0), _corner(item, -1)))
+    stem = first.rstrip(digits)
+    return (
+        f"{first}–{last.removeprefix(stem)}" if last.rstrip(digits) == stem else f"{first} … {last}"
+    )
+
+
+def _contents(item: Item) -> str:
+    if item.path:
+        return item.type
+    types = {child.type for child in item.children}
+    return f"{len(item.children)} × {only}" if len(types) == 1 and (only := types.pop()) else ""
 
 
 def _corner(item: Item, side: int) -> Item:
@@ -79,16 +98,15 @@ def _corner(item: Item, side: int) -> Item:
     return item if item.path or not item.children else _corner(item.children[side], side)
 
 
-def _detail(node: Node, parent: Item) -> str:
-    own_module = node.module and node.module != parent.path
-    name = _tail(node.module) if own_module else node.name
+def _detail(view: View, item: Item) -> str:
+    """An op that is all of its module goes by the module's name."""
+    node = view.tree.nodes[item.start]
+    around = view.tree.nodes[max(item.start - 1, 0) : item.end + 1]
+    depth = len(node.scope)
+    alone = depth and sum(other.scope[:depth] == node.scope for other in around) == 1
+    name = _tail(node.module) if alone else node.origin or node.name
     weight = max(node.weights, key=lambda tensor: tensor.nbytes, default=None)
     return f"{name} · {text.shape(weight.shape)}" if weight else name
-
-
-def _relative(path: str, parent: str) -> str:
-    inner = path.removeprefix(f"{parent}.")
-    return inner if len(inner) <= 14 and not inner.isdigit() else _tail(path)
 
 
 def _tail(path: str) -> str:

@@ -1,6 +1,6 @@
 """The three views of a model, each as a hierarchy that is linked to the ATen graph."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -39,13 +39,14 @@ def lowered_view(project: "Project", stage: Stage, result: Result | None) -> Vie
     def home(node: Node) -> str:
         return PORTABLE if node.delegate is None else result.delegates[node.delegate].target
 
-    def region(node: Node) -> Hashable:
-        if node.kind != "op":
-            return node.kind
+    crossings = {(each.tensor, reader) for each in result.boundaries for reader in each.consumers}
+
+    def crosses(maker: Node, reader: Node) -> bool:
         if stage == "edge":
-            return node.delegate
-        placement = result.nodes.get(node.origin or "")
-        return placement and (placement.actual, placement.delegate)
+            return maker.delegate is None or maker.delegate != reader.delegate
+        return (
+            maker.kind != "op" or reader.kind != "op" or (maker.origin, reader.origin) in crossings
+        )
 
     def regroup(node: Node) -> Node:
         """A boundary's q/dq nodes leave their modules, so no closed group hides them."""
@@ -56,7 +57,7 @@ def lowered_view(project: "Project", stage: Stage, result: Result | None) -> Vie
             scope = (ModuleCall(f"delegate {node.delegate + 1}", home(node)), *scope)
         return replace(node, scope=scope)
 
-    nodes = [regroup(node) for node in fold_qdq(graph, region).nodes.values()]
+    nodes = [regroup(node) for node in fold_qdq(graph, crosses).nodes.values()]
     origins = [None if node.kind in QDQ else node.origin or node.name for node in nodes]
     homes = [home(node) if node.kind == "op" else None for node in nodes]
     return View(

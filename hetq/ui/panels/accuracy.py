@@ -28,10 +28,11 @@ def accuracy(tab: Tab) -> str:
     )
     lossy = [(name, db) for name, db, _ in points if db != math.inf]
     lossy.sort(key=lambda point: -math.inf if math.isnan(point[1]) else point[1])
+    # A bar is as long as the noise is large beside the signal.
     worst = tuple(
         Bar(
             f"{graph.nodes[name].module} {name}".strip(),
-            db,
+            10 ** (-db / 20) if math.isfinite(db) else 1,
             text.decibels(db),
             RAMP[sqnr_class(db)],
             (name,),
