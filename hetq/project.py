@@ -200,12 +200,7 @@ class Project:
 
     def preview(self, nodes: Collection[str]) -> dict[str, Preview]:
         """What each target would do with these ops, from the verdicts so far."""
-        now = self._now
-        engine = self._engine(now)
-        return {
-            name: engine.preview(adapter, nodes)
-            for name, adapter in registry.adapters(now.plan).items()
-        }
+        return self._preview(self._now, nodes)
 
     def lower(self, progress: OnProgress = None) -> Result:
         """Confirms the partition by really lowering each region that has changed."""
@@ -314,9 +309,7 @@ class Project:
         if "evaluation" not in inputs.made:
             samples = engine.prepared.stash(inputs.eval_data.samples)
             held_out = samples.digest != engine.samples.digest
-            inputs.made["evaluation"] = Evaluation(
-                samples, inputs.eval_data.labels, held_out
-            )
+            inputs.made["evaluation"] = Evaluation(samples, inputs.eval_data.labels, held_out)
         return inputs.made["evaluation"]
 
     def _work(self, now: _Revision, progress: OnProgress) -> Work:
@@ -333,6 +326,10 @@ class Project:
         for name in sorted(used):
             if missing := adapters[name].kind.missing():
                 raise InputError(f"The target {name} needs {missing}.")
+
+    def _preview(self, now: _Revision, nodes: Collection[str]) -> dict[str, Preview]:
+        engine, adapters = self._engine(now), registry.adapters(now.plan)
+        return {name: engine.preview(adapter, nodes) for name, adapter in adapters.items()}
 
     def _predicted(self, now: _Revision) -> Result:
         partition, real = self._engine(now).predict(now.plan, now.requested)
@@ -354,9 +351,14 @@ class Project:
         return self._situation(now, partition, "confirmed")
 
     def _situation(self, now: _Revision, partition: Partition, state: State) -> Situation:
+        def takers(nodes: Collection[str]) -> list[str]:
+            return [
+                name for name, seen in self._preview(now, nodes).items() if seen.taken == len(nodes)
+            ]
+
         model = self._engine(now).model
         situation = Situation(
-            self.graph, model, now.plan, now.requested, partition, state, self._remembered
+            self.graph, model, now.plan, now.requested, partition, state, self._remembered, takers
         )
         if state == "confirmed" and now is self._now:
             self._shown = situation

@@ -24,7 +24,7 @@ def keep_in_float(now: Situation, nodes: Collection[str]) -> Iterator[Fix]:
 
 def run_on_portable(now: Situation, nodes: Collection[str]) -> Iterator[Fix]:
     yield from _retarget(
-        now, nodes, Target(backend="portable"), "portable", "Run on portable kernels"
+        now, nodes, registry.PORTABLE_TARGET, "portable", "Run on portable kernels"
     )
 
 
@@ -51,3 +51,9 @@ def _retarget(
         name += "_"
     plan = plan.model_copy(update={"targets": {**plan.targets, name: wanted}})
     yield Fix(f"{label} (adds {name})", with_selection(plan, now.graph, name, nodes))
+
+
+def to_takers(now: Situation, nodes: Collection[str]) -> Iterator[Fix]:
+    """To the other targets whose probes took these ops."""
+    for target in now.takers(nodes)[:2] if now.state != "predicted" else ():
+        yield from move(now, nodes, target)

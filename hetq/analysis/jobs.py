@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hetq.analysis.sqnr import Power
+from hetq.analysis.sqnr import Divergence, Power
 from hetq.backends.registry import Adapter
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Program
@@ -42,9 +42,13 @@ class Tally:
     agreeing: int = 0
     right: int = 0
     float_right: int = 0
-    miscompiled: Mapping[str, float] = field(default_factory=dict)
+    miscompiled: Mapping[str, Divergence] = field(default_factory=dict)
     error: str | None = None
     """Why the program could not be emitted, loaded or run."""
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.error) or any(found.wrong for found in self.miscompiled.values())
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hetq.analysis.sqnr import Power
+from hetq.analysis.sqnr import Divergence, Power
 from hetq.backends.registry import Adapter
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
@@ -18,6 +18,8 @@ from hetq.lowering.link import emit
 from hetq.lowering.worker import checkpoint
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]
+_RIGHT_DB = 25.0
+"""Integer kernels approximate, with tables and fixed-point factors, but no worse than this."""
 
 
 class _Unrounded(Interpreter):
@@ -63,14 +65,17 @@ class Segmented(Interpreter):
         outputs = map_leaves(program.outputs, Weight, lambda weight: self.contents[weight.key])
         return map_leaves(outputs, Ref, lambda ref: values[ref.name])
 
-    def miscompiled(self) -> dict[str, float]:
-        """The SQNR against its own simulation, of each delegate that rounding cannot excuse.
+    def miscompiled(self) -> dict[str, Divergence]:
+        """The delegates that are further from their own simulation than rounding can excuse.
 
         Two honest runs round apart, which gives twice the simulation's own noise; allow eight.
         """
+        worst_last = sorted(self._faults.items(), key=lambda item: -item[1].db)
         return {
-            call: power.db
-            for (call, position), power in self._faults.items()
+            call: Divergence(
+                power.db, wrong=power.db < _RIGHT_DB or not self._expected[call, position]
+            )
+            for (call, position), power in worst_last
             if power.noise > 8 * self._expected[call, position] + 1e-5 * power.signal
         }
 

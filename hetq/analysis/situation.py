@@ -1,8 +1,10 @@
 """A partition in the user's terms: where each of their ops runs, and what passes between them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+
+import torch
 
 from hetq.graph.model import Graph, QParams
 from hetq.ir.program import Spec
@@ -25,6 +27,8 @@ class Situation:
     state: State
     remembered: Mapping[object, Mapping[str, QParams]]
     """By adapter, the output qparams that earlier lowerings found. They fill in a prediction."""
+    takers: Callable[[Collection[str]], list[str]]
+    """The plan's targets that are known to take all of these ops."""
 
     @cached_property
     def part_of(self) -> Mapping[str, Part]:
@@ -155,12 +159,18 @@ class Situation:
                     given = self._output_qparams(source, tensor)
                     taken = self._taken_as(part, name, tensor, next(iter(consumers)))
                     kind: BoundaryKind = "float" if spec.dtype.is_floating_point else "direct"
-                    nbytes = program.nbytes(spec)
+                    dtype = spec.dtype
+                    types = [
+                        self._activations(source, units[name]),
+                        self._activations(part, *consumers),
+                    ]
                     if given and taken and (integers is None or name in integers):
                         kind = "direct" if same_grid(given, taken) else "requantize"
-                        nbytes = program.numel(spec) * (
-                            (given.qmax - given.qmin).bit_length() + 7 >> 3
-                        )
+                        dtype = getattr(torch, given.dtype)
+                    elif integers is None and kind == "float" and types[0] and types[1]:
+                        kind = "direct" if types[0] == types[1] else "requantize"
+                        dtype = getattr(torch, types[0])
+                    nbytes = program.numel(spec) * dtype.itemsize
                     yield Boundary(
                         tensor,
                         source.target,
@@ -171,6 +181,11 @@ class Situation:
                         given,
                         taken,
                     )
+
+    def _activations(self, part: Part, *names: str) -> str | None:
+        """The integer type that these ops are expected to have, before they are lowered."""
+        adapter, floats = part.region.adapter, {*part.region.spared, *part.answer.verdicts.rejected}
+        return None if floats.intersection(names) else adapter.kind.activations.get(adapter.scheme)
 
     def _taken_as(self, part: Part, name: str, tensor: str, consumer: str) -> QParams | None:
         if part.answer.lowered:

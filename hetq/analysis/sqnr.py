@@ -37,3 +37,12 @@ class Power:
         if self.noise == 0:
             return _EXACT_DB
         return 10 * math.log10(min(max(self.signal / self.noise, 1e-20), 1e20))
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Of a compiled delegate from its own simulation."""
+
+    db: float
+    wrong: bool
+    """Or else only imprecise."""

@@ -93,7 +93,10 @@ class Verifier:
             return Verification(None, None, (self._will_not_run(tally.error),))
         cache.put_if_new(self._key, (pte, tally))
         accuracy = self._accuracy(tally)
-        findings = tuple(self._miscompiles(tally)) or tuple(self._too_inaccurate(accuracy))
+        findings = (
+            *self._miscompiles(tally),
+            *(() if tally.failed else self._too_inaccurate(accuracy)),
+        )
         return Verification(pte, accuracy, findings)
 
     @property
@@ -183,7 +186,7 @@ class Verifier:
         tallies = dict(
             zip(trials, self._results(list(trials.values()), "narrowing", regions), strict=True)
         )
-        return [r in tallies and bool(tallies[r].error or tallies[r].miscompiled) for r in regions]
+        return [r in tallies and tallies[r].failed for r in regions]
 
     def _blame(self, part: Part, units: tuple[str, ...]) -> tuple[str, ...] | None:
         if not units or not self._fail(part, [units])[0]:
@@ -206,19 +209,23 @@ class Verifier:
         return Finding("error", "will-not-run", (), message, detail=error)
 
     def _miscompiles(self, tally: Tally) -> Iterator[Finding]:
-        suspects = [c for c in self._linked.calls if step_name(c[0], c[1]) in tally.miscompiled]
-        for count, (number, call, units, _) in enumerate(suspects):
+        narrowed = 0
+        for number, call, units, _ in self._linked.calls:
+            if not (found := tally.miscompiled.get(step_name(number, call))):
+                continue
             part = self._now.partition.parts[number]
             # A repeated block repeats its fault; narrowing the first few is enough to act on.
-            culprits = self._blame(part, units) if count < 3 else None
+            narrowed += found.wrong
+            culprits = self._blame(part, units) if found.wrong and narrowed <= 3 else None
             nodes = culprits or units or part.region.units
+            verb = "miscompiles" if found.wrong else "loses precision in"
             yield Finding(
-                "error",
-                "miscompile",
+                "error" if found.wrong else "warning",
+                "miscompile" if found.wrong else "imprecise",
                 nodes,
-                f"{part.target} miscompiles {naming(self._now.graph, nodes)}: the compiled delegate is "
-                f"{tally.miscompiled[step_name(number, call)]:.1f} dB from a simulation of its own "
-                "quantization, which rounding cannot explain.",
+                f"{part.target} {verb} {naming(self._now.graph, nodes)}: the compiled delegate is "
+                f"{found.db:.1f} dB from a simulation of its own quantization, which rounding "
+                "cannot explain.",
                 fixes=self._escapes(nodes),
                 reproducible=bool(culprits),
             )

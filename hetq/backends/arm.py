@@ -19,6 +19,7 @@ class ArmBackend(Backend):
         "int8": "8-bit activations, 8-bit weights per channel",
         "a16w8": "16-bit activations, 8-bit weights per channel",
     }
+    activations = {"int8": "int8", "a16w8": "int16"}
     runs_on = "reference"
     takes_moves_alone = False
 
@@ -55,6 +56,11 @@ class ArmBackend(Backend):
         if "had fp dtype" in said:
             return f"{op} would take a float tensor from outside the delegate, and {self.title} takes only integers"
         return None
+
+    def rewrite(self, module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
+        from hetq.backends.arm_repairs import rewrite
+
+        return rewrite(module)
 
     def repair(self, quantized: fx.GraphModule) -> list[tuple[fx.Node, str]]:
         from hetq.backends.arm_repairs import repair
@@ -119,6 +125,7 @@ class EthosU(ArmBackend):
     name = "ethos-u"
     title = "Arm Ethos-U"
     Options = EthosUOptions
+    runs_its_own_bytes = False
     note = (
         "The .pte runs on an Ethos-U device, not on this host. "
         "Accuracy comes from the TOSA that Vela compiled, on Arm's reference model."

@@ -1,4 +1,4 @@
-"""Rewrites of a quantized graph around what Arm's lowering gets wrong."""
+"""Rewrites of a graph around what Arm's lowering gets wrong."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,8 +11,56 @@ _QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
 _DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 
 
+_BATCH_NORMS = (aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default)
+_POOLS = (aten.avg_pool2d.default, aten.adaptive_avg_pool2d.default)
+
+
+def rewrite(module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
+    return list(_convolve_batch_norms(module))
+
+
 def repair(module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
+    _round_pools(module.graph)
     return [*_unfuse_activations(module.graph), *_pad_explicitly(module.graph)]
+
+
+def _convolve_batch_norms(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
+    """With no convolution to fold into, Arm quantizes the variance and looks up its root.
+
+    So give it one that changes nothing.
+    """
+    graph = module.graph
+    for node in [node for node in graph.nodes if node.target in _BATCH_NORMS]:
+        source = node.args[0]
+        value = source.meta["val"]
+        folds = (
+            source.op == "call_function" and "conv" in str(source.target) and len(source.users) == 1
+        )
+        if folds or node.args[5] is True or value.dim() not in (3, 4):
+            continue
+        channels, ones = value.shape[1], [1] * (value.dim() - 2)
+        identity = torch.ones(channels, 1, *ones, dtype=value.dtype)
+        module.register_parameter(f"{node.name}_ones", torch.nn.Parameter(identity, False))
+        with graph.inserting_before(node):
+            weight = graph.get_attr(f"{node.name}_ones")
+            op = aten.conv1d.default if value.dim() == 3 else aten.conv2d.default
+            conv = graph.call_function(
+                op, (source, weight, None, ones, [0] * len(ones), ones, channels)
+            )
+        weight.meta["val"] = value.fake_mode.from_tensor(identity, static_shapes=True)
+        conv.meta = {**node.meta, "val": value}
+        node.update_arg(0, conv)
+        yield node, "it is made a depthwise convolution, as Arm would quantize its variance"
+
+
+def _round_pools(graph: fx.Graph) -> None:
+    """TOSA rounds an average to its input's grid, whatever the output's. The graph should say so."""
+    for node in list(graph.nodes):
+        if node.target in _POOLS and node.args[0].target == _DEQUANTIZE:
+            grid = node.args[0].args[1:]
+            for user in list(node.users):
+                if user.target == _QUANTIZE and user.args[1:] != grid:
+                    user.update_arg(0, _requantized(graph, node, grid, before=user))
 
 
 def _unfuse_activations(graph: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
@@ -38,7 +86,9 @@ def _pad_explicitly(graph: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
     for node in list(graph.nodes):
         if node.target not in (aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding):
             continue
-        given: Any = node.normalized_arguments(graph.owning_module, normalize_to_only_use_kwargs=True)
+        given: Any = node.normalized_arguments(
+            graph.owning_module, normalize_to_only_use_kwargs=True
+        )
         source, weight = given.kwargs["input"], given.kwargs["weight"]
         if given.kwargs["padding"] != "same" or source.target != _DEQUANTIZE:
             continue
@@ -58,4 +108,6 @@ def _pad_explicitly(graph: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
 
 def _requantized(graph: fx.Graph, value: fx.Node, grid: Any, before: fx.Node) -> fx.Node:
     with graph.inserting_before(before):
-        return graph.call_function(_DEQUANTIZE, (graph.call_function(_QUANTIZE, (value, *grid)), *grid))
+        return graph.call_function(
+            _DEQUANTIZE, (graph.call_function(_QUANTIZE, (value, *grid)), *grid)
+        )

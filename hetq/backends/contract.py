@@ -58,9 +58,13 @@ class Backend(ABC):
     title: ClassVar[str]
     schemes: ClassVar[Mapping[str, str]]
     """A description for each quantization scheme's name. The first is the default."""
+    activations: ClassVar[Mapping[str, str]] = {}
+    """The integer type of each scheme whose activations are statically quantized."""
     Options: ClassVar[type[BackendOptions]] = BackendOptions
     runs_on: ClassVar[Literal["runtime", "reference"] | None] = None
     """How the host runs a delegate: in ExecuTorch's runtime, through `run`, or not at all."""
+    runs_its_own_bytes: ClassVar[bool] = True
+    """False if `run` needs what `Log.runnable` held."""
     note: ClassVar[str] = ""
     """What a user should know before relying on it."""
     takes_float: ClassVar[bool] = False
@@ -96,6 +100,10 @@ class Backend(ABC):
     def explain(self, said: str, op: str) -> str | None:
         """Plain words for one of its rejections, as a clause that can follow "because"."""
         return None
+
+    def rewrite(self, module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
+        """Like `repair`, but on the float graph, before the quantizer sees it."""
+        return []
 
     def repair(self, quantized: fx.GraphModule) -> list[tuple[fx.Node, str]]:
         """Rewrites what the backend is known to miscompile. Returns what it did, by node."""

@@ -23,6 +23,7 @@ _BUILT_IN = {
     "tosa": "hetq.backends.arm:Tosa",
     "portable": "hetq.backends.portable:Portable",
 }
+PORTABLE_TARGET = Target(backend="portable")
 _from_files: dict[str, str] = {}
 
 

@@ -21,6 +21,7 @@ class Xnnpack(Backend):
         "int8-dynamic": "8-bit weights per channel; activations quantized at run time",
         "none": "Float",
     }
+    activations = {"int8": "int8"}
     runs_on = "runtime"
     takes_float = True
 

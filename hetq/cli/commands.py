@@ -48,7 +48,9 @@ def ui(
     data: Data = None,
     plan: Annotated[str | None, typer.Option(help="The plan to start from.")] = None,
     eval_data: EvalData = None,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port to serve on.")] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The port to serve on.")
+    ] = None,
     browser: Annotated[bool, typer.Option(help="Open the app in a browser.")] = True,
     backend_files: BackendFiles = None,
 ) -> None:
@@ -143,7 +145,9 @@ def inspect(model: Model, as_json: Json = False) -> None:
         return show.model(project.name, graph)
 
     def ends(kind: str) -> list[dict[str, Any]]:
-        return [asdict(t) for node in graph.nodes.values() if node.kind == kind for t in node.outputs]
+        return [
+            asdict(t) for node in graph.nodes.values() if node.kind == kind for t in node.outputs
+        ]
 
     nodes = [
         {

@@ -76,9 +76,16 @@ def result(result: results.Result, verdict: str, everything: bool) -> None:
                 filesize.decimal(sum(sizes)) if sizes else "",
             )
     _out.print(table)
-    shown = [f for n, f in enumerate(result.findings) if everything or n < _MOST_FINDINGS or f.severity == "error"]
+    shown = [
+        f
+        for n, f in enumerate(result.findings)
+        if everything or n < _MOST_FINDINGS or f.severity == "error"
+    ]
     for finding in shown:
-        _out.print(Text.assemble((f"{finding.severity}: ", _STYLES[finding.severity]), finding.message), soft_wrap=True)
+        _out.print(
+            Text.assemble((f"{finding.severity}: ", _STYLES[finding.severity]), finding.message),
+            soft_wrap=True,
+        )
         if finding.detail and (everything or finding.severity == "error"):
             _out.print(Padding(Text(finding.detail, "dim"), (0, 0, 0, 4), expand=False))
         if finding.fixes:
@@ -111,7 +118,9 @@ def model(name: str, graph: Graph) -> None:
     table = _table("Module", *numbers, numbers=numbers)
     order = {node: index for index, node in enumerate(graph.nodes)}
     modules = sorted(graph.modules.items(), key=lambda item: min(map(order.__getitem__, item[1])))
-    depth = max((d for d in range(5) if sum(p.count(".") <= d for p, _ in modules) <= 60), default=0)
+    depth = max(
+        (d for d in range(5) if sum(p.count(".") <= d for p, _ in modules) <= 60), default=0
+    )
     shown = [(path, members) for path, members in modules if path.count(".") <= depth]
     for path, members in [("(whole model)", frozenset(n.name for n in graph.ops)), *shown]:
         nodes = [graph.nodes[member] for member in members]

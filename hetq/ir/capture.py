@@ -21,7 +21,7 @@ from hetq.upstream.shapes import example_size
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_LIBRARY = re.compile(r"[\\/]torch[\\/](nn|fx|_\w+|export|utils|functional)|^<")
+_LIBRARY = re.compile(r"(^|[\\/])torch[\\/](nn|fx|_\w+|export|utils|functional)|^<")
 
 
 def lifted_tensors(exported: ExportedProgram) -> dict[str, tuple[str, torch.Tensor]]:
@@ -55,8 +55,9 @@ class Capture:
 
     def exported(self, exported: ExportedProgram, keep: frozenset[str] = frozenset()) -> Program:
         """Lifted tensors become weights, but for those whose paths are in `keep`."""
+        parameters = set(exported.graph_signature.parameters)
         weights = {
-            name: self._contents.add(tensor, path)
+            name: self._contents.add(tensor, path, path in parameters)
             for name, (path, tensor) in lifted_tensors(exported).items()
             if path not in keep
         }
@@ -94,7 +95,8 @@ class Capture:
     def _attribute(self, module: fx.GraphModule, node: fx.Node, owner: str) -> Any:
         held = attrgetter(str(node.target))(module)
         if isinstance(held, torch.Tensor):
-            return self._contents.add(held, node.meta.get("weight_name", str(node.target)))
+            name = node.meta.get("weight_name", str(node.target))
+            return self._contents.add(held, name, isinstance(held, torch.nn.Parameter))
         if isinstance(held, fx.GraphModule):
             return self.module(held, owner=owner)
         return self._foreign(held) if self._foreign else held

@@ -59,12 +59,7 @@ class Materializer:
         """
         module = self._build(self._program, lift=True)
         tensors = self._lifted | {name: self._contents[w.key] for name, w in state.items()}
-        inputs = [
-            sig.InputSpec(sig.InputKind.BUFFER, _argument(node), node.name, persistent=True)
-            if node.name in tensors
-            else sig.InputSpec(sig.InputKind.USER_INPUT, _argument(node), None)
-            for node in module.graph.find_nodes(op="placeholder")
-        ]
+        inputs = [_input(node, tensors) for node in module.graph.find_nodes(op="placeholder")]
         kinds = [
             (
                 sig.OutputKind.BUFFER_MUTATION
@@ -125,12 +120,16 @@ class Materializer:
 
         def weight(weight: Weight) -> fx.Node:
             name, tensor = f"hetq_weight_{next(count)}", self._contents[weight.key]
+            if weight.parameter:
+                tensor = torch.nn.Parameter(tensor, requires_grad=False)
             if lift:
                 self._lifted[name] = tensor
                 with graph.inserting_before(first):
                     node = graph.placeholder(name)
             else:
-                root.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+                (root.register_parameter if weight.parameter else root.register_buffer)(
+                    name, tensor
+                )
                 node = graph.get_attr(name)
             node.meta.update(val=self._fake(weight.spec), weight_name=weight.name)
             return node
@@ -182,6 +181,14 @@ class Materializer:
             node.meta["val"] = inference.infer(node.target, args, kwargs, self._mode)
         if bindings := compute_unbacked_bindings(self._env, node.meta["val"]):
             node.meta["unbacked_bindings"] = bindings
+
+
+def _input(node: fx.Node, lifted: Mapping[str, torch.Tensor]) -> sig.InputSpec:
+    if node.name not in lifted:
+        return sig.InputSpec(sig.InputKind.USER_INPUT, _argument(node), None)
+    if isinstance(lifted[node.name], torch.nn.Parameter):
+        return sig.InputSpec(sig.InputKind.PARAMETER, _argument(node), node.name)
+    return sig.InputSpec(sig.InputKind.BUFFER, _argument(node), node.name, persistent=True)
 
 
 def _argument(node: Any) -> Any:

@@ -72,5 +72,7 @@ def resolve(name: str) -> Any:
 
 @cache
 def parameters_of(target: Any) -> tuple[str, ...]:
-    schema = getattr(getattr(target, "_op", None), "_schema", None) or getattr(target, "_schema", None)
+    schema = getattr(getattr(target, "_op", None), "_schema", None) or getattr(
+        target, "_schema", None
+    )
     return tuple(argument.name for argument in schema.arguments) if schema else ()

@@ -49,6 +49,8 @@ class Weight:
     key: str
     name: str
     spec: Spec
+    parameter: bool = False
+    """Or else a buffer. Some passes look for a tensor only among the kind that they expect."""
 
 
 @dataclass(frozen=True, slots=True)

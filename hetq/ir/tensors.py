@@ -27,13 +27,13 @@ class Contents:
     def __getitem__(self, key: str) -> Any:
         return self.added[key] if key in self.added else self._given[key]
 
-    def add(self, tensor: torch.Tensor, name: str) -> Weight:
+    def add(self, tensor: torch.Tensor, name: str, parameter: bool = False) -> Weight:
         key = self._keys.get(_address(tensor))
         if key is None:
             key = f"{tensor.dtype}{list(tensor.shape)}{xxhash.xxh3_128_hexdigest(raw(tensor))}"
             kept = self.added.setdefault(key, tensor.detach().contiguous())
             self._keys[_address(kept)] = key
-        return Weight(key, name, Spec(tensor.dtype, tuple(tensor.shape)))
+        return Weight(key, name, Spec(tensor.dtype, tuple(tensor.shape)), parameter)
 
 
 def _address(tensor: torch.Tensor) -> tuple[Any, ...]:

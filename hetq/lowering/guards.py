@@ -74,7 +74,7 @@ def _sentinels(program: Program, contents: Contents, stats: Mapping[str, Stats])
         if step and (carries(step) or step.base in _SOFTMAXES) and is_float(step.value):
             for leaf in leaves((step.args, step.kwargs)):
                 if isinstance(leaf, Weight) and is_float(leaf.spec) and contents[leaf.key].numel():
-                    yield from map(float, torch.aminmax(contents[leaf.key]))
+                    yield from map(float, torch.aminmax(contents[leaf.key].detach()))
                 elif isinstance(leaf, (int, float)) and ops.family(step.base) not in ops.MOVES:
                     # `scores - 1e4 * mask` masks too; a size or an index is no value.
                     if step.base == "mul" and leaf >= 1e4:

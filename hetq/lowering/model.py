@@ -165,7 +165,9 @@ def _out_of_place(program: Program) -> Program | None:
         if step.op.startswith("higher_order.") and step.base not in ("cond", "while_loop"):
             return None
         schema = getattr(ops.resolve(step.op), "_schema", None)
-        if schema and schema.is_mutable:
+        if step.base.endswith("dropout_") and not step.args[2]:
+            step = replace(step, op=step.op.replace("dropout_", "dropout"))  # it writes nothing
+        elif schema and schema.is_mutable:
             twin = getattr(torch.ops.aten, step.base.removesuffix("_"), None)
             written = step.args[0]
             if not (

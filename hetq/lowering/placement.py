@@ -54,7 +54,7 @@ def settle(
     guards: Mapping[str, str],
     answerer: Answerer,
 ) -> Partition:
-    adapters = {PORTABLE: registry.adapter(Target(backend=PORTABLE)), **registry.adapters(plan)}
+    adapters = {PORTABLE: registry.adapter(registry.PORTABLE_TARGET), **registry.adapters(plan)}
     adapters[_NOWHERE] = adapters[PORTABLE]
     where = {unit: requested.get(unit, plan.default) for unit in model.reads}
     moves: dict[str, tuple[Move, ...]] = {}

@@ -13,7 +13,7 @@ from hetq.backends import Backend
 from hetq.ir import ops
 from hetq.ir.capture import Capture
 from hetq.ir.materialize import Materializer
-from hetq.ir.origin import origins
+from hetq.ir.origin import origin_of, origins
 from hetq.ir.program import Program, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.lowering.worker import checkpoint
@@ -94,8 +94,10 @@ def quantize(
     quantizer = backend.quantizer()
     if quantizer is None:
         return region, {}
+    module = Materializer(_as_means(region, narrow), contents).module()
+    rewrites = {origin_of(node) or "": what for node, what in backend.rewrite(module)}
     sparing = _Sparing(quantizer, spared, narrow)
-    prepared = prepare_pt2e(Materializer(region, contents).module(), sparing)
+    prepared = prepare_pt2e(module, sparing)
     checkpoint()
     calibrate(prepared)
     checkpoint()
@@ -103,7 +105,20 @@ def quantize(
     repairs = backend.repair(converted)
     marked = origins(converted.graph)
     program = _named(Capture(contents).module(converted), region)
-    return program, sparing.repairs | {marked[node] or "": what for node, what in repairs}
+    return program, rewrites | sparing.repairs | {
+        marked[node] or "": what for node, what in repairs
+    }
+
+
+def _as_means(region: Program, narrow: Collection[str]) -> Program:
+    """A pool works on its input's grid. A mean may have a grid of its own."""
+
+    def swapped(step: Step) -> Step:
+        if step.origin in narrow and step.base == "adaptive_avg_pool2d" and step.args[1] == [1, 1]:
+            return replace(step, op="aten.mean.dim", args=(step.args[0], [-1, -2], True))
+        return step
+
+    return replace(region, steps=tuple(map(swapped, region.steps)))
 
 
 def _named(program: Program, region: Program) -> Program:

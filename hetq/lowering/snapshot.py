@@ -1,5 +1,7 @@
 """A model and its samples in files, which each worker maps instead of receiving a copy."""
 
+import math
+import mmap
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,6 +41,7 @@ class Stash:
     def write(path: Path, values: Iterable[Any]) -> "Stash":
         digest = xxhash.xxh3_128()
         with path.open("wb") as file:
+            file.write(bytes(_ALIGNMENT))  # an empty file cannot be mapped
 
             def store(tensor: torch.Tensor) -> _Stored:
                 stored = _Stored(file.tell(), tensor.dtype, tuple(tensor.shape))
@@ -54,15 +57,15 @@ class Stash:
 
     def __getitem__(self, position: int) -> Any:
         """The mapping is private, so a pass that writes to a weight harms no other job."""
-        size = Path(self.path).stat().st_size
-        data = (
-            torch.from_file(self.path, shared=False, size=size, dtype=torch.uint8) if size else None
-        )
+        with Path(self.path).open("rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
         def tensor(stored: _Stored) -> torch.Tensor:
-            assert data is not None
-            end = stored.offset + torch.Size(stored.shape).numel() * stored.dtype.itemsize
-            return data[stored.offset : end].view(stored.dtype).view(stored.shape)
+            # Not views of one tensor, since a deep copy of a view copies all of its storage.
+            if not (count := math.prod(stored.shape)):
+                return torch.empty(stored.shape, dtype=stored.dtype)
+            flat = torch.frombuffer(data, dtype=stored.dtype, count=count, offset=stored.offset)
+            return flat.view(stored.shape)
 
         return map_leaves(_index(self)[position], _Stored, tensor)
 

@@ -56,7 +56,9 @@ def read_verdicts(
             taken = [_weight(node) for node in pieces[unit] if node not in left]
             if preserved(worst):
                 rejected[unit] = Rejection("undecomposed", reason, said)
-            elif (taken and min(taken) < _weight(worst)) or (taken and backend.takes_float and min(taken) == _weight(worst)):
+            elif (taken and min(taken) < _weight(worst)) or (
+                taken and backend.takes_float and min(taken) == _weight(worst)
+            ):
                 partly[unit] = Rejection("rejected", reason, said)
             else:
                 rejected[unit] = Rejection("rejected", reason, said)

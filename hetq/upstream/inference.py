@@ -43,7 +43,12 @@ def signature(op: Any, args: Any, kwargs: Any) -> Hashable | None:
 def remember(key: Hashable | None, value: Any) -> None:
     if len(_known) > _MOST:
         _known.clear()
-    if key and type(value) is FakeTensor and value.constant is None and not value._has_symbolic_sizes_strides:
+    if (
+        key
+        and type(value) is FakeTensor
+        and value.constant is None
+        and not value._has_symbolic_sizes_strides
+    ):
         _known[key] = layout(value)
 
 

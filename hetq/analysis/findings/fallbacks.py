@@ -39,11 +39,12 @@ def turned_down(now: Situation) -> Iterator[Finding]:
             severity, outcome = "error", "Nothing can lower it: change the model there."
         if cause == "undecomposed":
             outcome += " Its partitioner kept it from being decomposed, and then did not take it."
-        offers = []
-        if cause in ("crashed", "hung"):
-            offers = [*fixes.run_on_portable(now, nodes)]
         if actual in now.plan.targets:
-            offers[:0] = fixes.move(now, nodes, actual)
+            offers = [*fixes.move(now, nodes, actual)]
+        else:
+            offers = [*fixes.to_takers(now, nodes)]
+        if cause in ("crashed", "hung"):
+            offers += fixes.run_on_portable(now, nodes)
         yield Finding(
             severity,
             kind,
@@ -68,6 +69,7 @@ def partly_delegated(now: Situation) -> Iterator[Finding]:
             f"{target} runs only part of {naming(now.graph, nodes)}, because {why.reason}. "
             "The rest runs on portable kernels.",
             detail=now.part_of[nodes[0]].answer.verdicts.partly[nodes[0]].detail,
+            fixes=tuple(fixes.to_takers(now, nodes)),
         )
 
 

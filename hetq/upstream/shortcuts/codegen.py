@@ -27,7 +27,10 @@ class _OnDemand:
 
 
 def _later(original: Callable[..., Any], module: fx.GraphModule) -> Any:
-    if type(module).__name__ == "_LazyGraphModule" or "GraphModuleImpl" not in type(module).__qualname__:
+    if (
+        type(module).__name__ == "_LazyGraphModule"
+        or "GraphModuleImpl" not in type(module).__qualname__
+    ):
         return original(module)
     if isinstance(codegen := module.graph._codegen, _PyTreeCodeGen):
         module._in_spec = codegen.pytree_info.in_spec  # type: ignore[assignment]

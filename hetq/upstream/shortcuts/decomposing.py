@@ -31,16 +31,26 @@ _recipes: dict[Hashable, Program | None] = {}
 """What an op becomes. None if that takes more than pasting, as when it brings a constant."""
 
 
-def _decompose(original: Callable[..., Any], program: ExportedProgram, table: Any) -> ExportedProgram:
+def _decompose(
+    original: Callable[..., Any], program: ExportedProgram, table: Any
+) -> ExportedProgram:
     graph, table = program.graph, dict(table)
-    calls = [node for node in graph.nodes if node.op == "call_function" and node.target is not operator.getitem]
-    keys = {node: inference.signature(node.target, *_values((node.args, node.kwargs))) for node in calls}
+    calls = [
+        node
+        for node in graph.nodes
+        if node.op == "call_function" and node.target is not operator.getitem
+    ]
+    keys = {
+        node: inference.signature(node.target, *_values((node.args, node.kwargs))) for node in calls
+    }
     if not all(keys.values()):
         return original(program, table)
     which = hash(frozenset(table))
     changing = {node: (which, keys[node]) for node in calls if _may_change(node.target, table)}
     if new := {key: node for node, key in changing.items() if key not in _recipes}:
-        _recipes.update(zip(new, _trace(list(new.values()), lambda p: original(p, table)), strict=True))
+        _recipes.update(
+            zip(new, _trace(list(new.values()), lambda p: original(p, table)), strict=True)
+        )
     if not all(_recipes[key] for key in changing.values()):
         return original(program, table)
 
@@ -60,14 +70,20 @@ def _values(tree: Any) -> Any:
 
 
 def _may_change(op: Any, table: dict[Any, Any]) -> bool:
-    return op in table or op in _REWRITTEN_BY_TRACING or (_is_cia_op(op) and not _is_preservable_cia_op(op))
+    return (
+        op in table
+        or op in _REWRITTEN_BY_TRACING
+        or (_is_cia_op(op) and not _is_preservable_cia_op(op))
+    )
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:
     return [leaf for leaf in leaves((node.args, node.kwargs)) if isinstance(leaf, fx.Node)]
 
 
-def _trace(nodes: list[fx.Node], decompose: Callable[[ExportedProgram], ExportedProgram]) -> list[Program | None]:
+def _trace(
+    nodes: list[fx.Node], decompose: Callable[[ExportedProgram], ExportedProgram]
+) -> list[Program | None]:
     """Decomposes these ops side by side, each on inputs of its own."""
     inputs: dict[str, Any] = {}
     steps, outputs, ends = [], list[Ref](), []
@@ -81,13 +97,17 @@ def _trace(nodes: list[fx.Node], decompose: Callable[[ExportedProgram], Exported
         steps.append(Step(name := f"op_{number}", ops.name_of(node.target), args, kwargs, None))
         value = node.meta["val"]
         if isinstance(value, (tuple, list)):
-            steps += [Step(f"{name}_{i}", GETITEM, (Ref(name), i), {}, None) for i in range(len(value))]
+            steps += [
+                Step(f"{name}_{i}", GETITEM, (Ref(name), i), {}, None) for i in range(len(value))
+            ]
             outputs += [Ref(f"{name}_{i}") for i in range(len(value))]
         else:
             outputs.append(Ref(name))
         ends.append((len(inputs), len(outputs)))
     contents = Contents()
-    traced = decompose(Materializer(Program(inputs, tuple(steps), tuple(outputs)), contents).exported())
+    traced = decompose(
+        Materializer(Program(inputs, tuple(steps), tuple(outputs)), contents).exported()
+    )
     whole = Capture(contents, original=True).exported(traced)
     names, results = list(whole.inputs), _values(traced.graph.output_node().args[0])
 
@@ -116,7 +136,10 @@ def _paste(graph: fx.Graph, node: fx.Node, recipe: Any) -> None:
         for step in recipe.steps:
             args, kwargs = map_leaves((step.args, step.kwargs), Ref, lambda ref: made[ref.name])
             piece = made[step.name] = graph.call_function(ops.resolve(step.op), args, kwargs)
-            piece.meta = {**node.meta, "val": inference.infer(piece.target, *_values((args, kwargs)), mode)}
+            piece.meta = {
+                **node.meta,
+                "val": inference.infer(piece.target, *_values((args, kwargs)), mode),
+            }
     results = [made[output.name] for output in recipe.outputs]
     if isinstance(node.meta["val"], (tuple, list)):
         for item in list(node.users):

@@ -14,13 +14,17 @@ from executorch.exir.pass_manager import ExportedProgramPassManager
 from executorch.exir.program import _program
 from executorch.exir.tracer import _default_decomposition_table
 from torch import fx
+from torch._export.passes import replace_view_ops_with_view_copy_ops_pass as view_ops
+from torch.fx.passes.infra.pass_base import PassResult
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e import HistogramObserver
 
 from hetq.upstream.patching import wrapped
 
 
-def _conv_bn(original: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _conv_bn(
+    original: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any
+) -> Any:
     """It traces sixteen patterns, none of which can match without a batch norm in training."""
     norms = module.graph.find_nodes(op="call_function", target=torch.ops.aten.batch_norm.default)
     return original(module, *args, **kwargs) if any(node.args[5] for node in norms) else []
@@ -53,6 +57,20 @@ def _clip_range(original: Callable[..., Any], observer: Any) -> tuple[torch.Tens
     return observer.min_val + width * first, observer.min_val + width * (last + 1)
 
 
+def _views_to_copies(
+    original: Callable[..., Any], owner: Any, module: fx.GraphModule
+) -> PassResult:
+    """Swaps the operators without a retrace. The passes that follow it retrace anyway."""
+    for graph in (inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule)):
+        for node in graph.nodes:
+            if isinstance(node.target, torch._ops.OpOverload):
+                copying = view_ops._NON_FUNCTIONAL_OPS_TO_FUNCTIONAL_OPS.get(node.target)
+                node.target = (
+                    copying or view_ops.get_view_copy_of_view_op(node.target._schema) or node.target
+                )
+    return PassResult(module, True)
+
+
 def _nothing(*arguments: Any) -> None:
     return None
 
@@ -60,7 +78,10 @@ def _nothing(*arguments: Any) -> None:
 def patches() -> Iterator[AbstractContextManager[None]]:
     yield wrapped(xnnpack_quantizer_utils, "_do_annotate_conv_bn", _conv_bn)
     yield wrapped(HistogramObserver, "_non_linear_param_search", _clip_range)
-    yield wrapped(_program, "_default_decomposition_table", lambda _: dict(_decompositions(len(sys.modules))))
+    yield wrapped(
+        _program, "_default_decomposition_table", lambda _: dict(_decompositions(len(sys.modules)))
+    )
+    yield wrapped(view_ops.ReplaceViewOpsWithViewCopyOpsPass, "call", _views_to_copies)
     # It reads the source of every frame on the stack, to choose a deprecation warning.
     yield wrapped(XnnpackPartitioner, "_check_if_called_from_to_backend", _nothing)
     # These check the whole graph twice for each pass. hetq checks the result, by running it.

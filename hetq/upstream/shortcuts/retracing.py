@@ -31,7 +31,13 @@ def _run_node(original: Callable[..., Any], interpreter: Any, node: fx.Node) -> 
 
 
 def _emit(
-    original: Callable[..., Any], owner: Any, kind: str, target: Any, args: Any, kwargs: Any, meta: Any
+    original: Callable[..., Any],
+    owner: Any,
+    kind: str,
+    target: Any,
+    args: Any,
+    kwargs: Any,
+    meta: Any,
 ) -> ProxyValue:
     key = None
     if kind == "call_function":
@@ -44,7 +50,9 @@ def _emit(
                 graph = owner.tracer.graph
                 is_aten = isinstance(target, torch._ops.OpOverload)
                 name = graph._target_to_str(target.overloadpacket.__name__) if is_aten else None
-                node = graph.create_node(kind, target, *map_leaves((tuple(args), kwargs), ProxyValue, _node), name)
+                node = graph.create_node(
+                    kind, target, *map_leaves((tuple(args), kwargs), ProxyValue, _node), name
+                )
                 node.meta.update(meta.data, val=value, tensor_meta=None)
                 return ProxyValue(value, fx.Proxy(node, owner.tracer))
     interpreter = getattr(owner, "hetq_interpreter", None)
@@ -63,7 +71,9 @@ def _is_plain(tree: Any) -> bool:
     return not isinstance(tree, (torch.Tensor, torch.nn.Module, fx.Proxy))
 
 
-def _placeholder(original: Callable[..., Any], owner: Any, name: str, value: Any, meta: Any) -> ProxyValue:
+def _placeholder(
+    original: Callable[..., Any], owner: Any, name: str, value: Any, meta: Any
+) -> ProxyValue:
     node = owner.tracer.graph.create_node("placeholder", name)
     node.meta = meta.data
     node.meta["val"] = value

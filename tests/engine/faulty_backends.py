@@ -1,0 +1,82 @@
+"""XNNPACK, but for what it does on meeting a sigmoid."""
+
+import os
+import time
+
+from hetq.backends import Backend
+
+
+class Faulty(Backend):
+    title = "Faulty"
+    schemes = {"none": "Float"}
+    runs_on = "runtime"
+    takes_float = True
+
+    def quantizer(self):
+        return None
+
+    def partitioner(self):
+        import torch
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+        backend = self
+
+        class Partitioner(XnnpackPartitioner):
+            def transform_for_pre_decomposition(self, program):
+                for node in program.graph.nodes:
+                    if node.target == torch.ops.aten.sigmoid.default:
+                        backend.misbehave()
+                return program
+
+        return Partitioner()
+
+    def misbehave(self):
+        pass
+
+
+class Raises(Faulty):
+    name = "raises"
+
+    def misbehave(self):
+        raise ValueError("no table for this curve")
+
+
+class Aborts(Faulty):
+    name = "aborts"
+
+    def misbehave(self):
+        print("table overflow", flush=True)
+        os.abort()
+
+
+class Hangs(Faulty):
+    name = "hangs"
+
+    def misbehave(self):
+        time.sleep(600)
+
+
+class Corrupts(Faulty):
+    name = "corrupts"
+
+    def partitioner(self):
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+        from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
+        from executorch.exir.dialects._ops import ops
+
+        class TanhForSigmoid(XnnpackPartitioner):
+            def partition(self, program):
+                result = super().partition(program)
+                original = XnnpackBackend.preprocess
+
+                def preprocess(edge, specs):
+                    for node in edge.graph.nodes:
+                        if node.target == ops.edge.aten.sigmoid.default:
+                            node.target = ops.edge.aten.tanh.default
+                    XnnpackBackend.preprocess = staticmethod(original)
+                    return original(edge, specs)
+
+                XnnpackBackend.preprocess = staticmethod(preprocess)
+                return result
+
+        return TanhForSigmoid()

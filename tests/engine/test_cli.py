@@ -1,0 +1,128 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import cnn, on_runtime, plan, samples
+
+from hetq.cli import main
+
+
+@pytest.fixture
+def hetq_in(tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder with a model, data and a plan. Gives its status and output."""
+    module, example = cnn()
+    monkeypatch.chdir(tmp_path)
+    torch.export.save(torch.export.export(module, example), "model.pt2")
+    np.savez("data.npz", np.stack([sample[0].numpy() for sample in samples(example)]))
+    (tmp_path / "plan.json").write_text(json.dumps(plan(float=["b"])))
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["hetq", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_build_writes_the_pte_and_the_report(hetq_in, tmp_path):
+    status, printed = hetq_in(
+        "build model.pt2 --plan plan.json --data data.npz -o m.pte --report r.json"
+    )
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (status, report["version"], report["ok"]) == (0, 1, True)
+    assert f"{report['accuracy']['sqnr_db']:.1f} dB" in printed
+    assert [delegate["target"] for delegate in report["delegates"]] == ["cpu", "float", "cpu"]
+    assert (
+        report["boundaries"][0].items()
+        >= {"tensor": "relu__1", "from": "cpu", "to": "float", "kind": "float"}.items()
+    )
+    assert (
+        report["nodes"][1].items()
+        >= {
+            "name": "conv2d_1",
+            "module": "a.conv1",
+            "op": "aten.conv2d.default",
+            "requested": "cpu",
+            "actual": "cpu",
+            "reason": None,
+        }.items()
+    )
+    assert on_runtime((tmp_path / "m.pte").read_bytes())(torch.randn(1, 3, 8, 8))[0].shape == (
+        1,
+        10,
+    )
+
+
+BAD_PLANS = [
+    ({"default": "cpuu"}, "Did you mean 'cpu'?"),
+    ({"rules": [{"target": "cpu", "modules": ["stme"]}]}, "Did you mean 'stem'?"),
+    ({"rules": [{"target": "cpu", "nodes": ["conv2d1"]}]}, "Did you mean 'conv2d_1'?"),
+    ({"rules": [{"target": "cpu", "ops": ["linaer"]}]}, "Did you mean 'linear'?"),
+    ({"targets": {"cpu": {"backend": "xnpack"}}}, "Did you mean 'xnnpack'?"),
+    ({"targets": {"cpu": {"backend": "tosa", "quantization": "a16w4"}}}, "Did you mean 'a16w8'?"),
+    ({"targets": {"cpu": {"backend": "ethos-u", "options": {"target": "u85"}}}}, "ethos-u85-256"),
+]
+
+
+@pytest.mark.parametrize(("change", "said"), BAD_PLANS)
+def test_a_bad_plan_exits_with_2_and_leaves_the_output(hetq_in, tmp_path, change, said):
+    (tmp_path / "plan.json").write_text(json.dumps({**plan(), **change}))
+    (tmp_path / "m.pte").write_bytes(b"earlier")
+    status, printed = hetq_in("build model.pt2 --plan plan.json -o m.pte")
+    assert status == 2
+    assert said in printed
+    assert (tmp_path / "m.pte").read_bytes() == b"earlier"
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("build gone.pt2 --plan plan.json -o m.pte", "gone.pt2"),
+        ("build model.pt2 --plan plan.json -o nowhere/m.pte", "no folder"),
+        ("build model.pt2 --plan plan.json -o model.pt2", "named twice"),
+        ("check model.pt2 --plan plan.json --data plan.json", "plan.json"),
+        ("diagnose model.pt2 --backend ethosu", "Did you mean 'ethos-u'?"),
+        ("biuld model.pt2", "No such command"),
+    ],
+)
+def test_bad_arguments_exit_with_2(hetq_in, line, said):
+    status, printed = hetq_in(line)
+    assert status == 2
+    assert said in printed
+
+
+def test_check_exits_with_1_under_the_floor(hetq_in, tmp_path):
+    (tmp_path / "plan.json").write_text(json.dumps({**plan(), "require": {"min_sqnr_db": 99}}))
+    status, printed = hetq_in("check model.pt2 --plan plan.json")
+    assert status == 1
+    assert "min_sqnr_db" in printed
+
+
+def test_diagnose_explains_each_fallback(hetq_in):
+    status, printed = hetq_in("diagnose demo:digits --backend xnnpack:none")
+    assert status == 0
+    assert "layer_norm (train.py:" in printed
+
+
+def test_inspect_and_backends_print_json(hetq_in):
+    model = json.loads(hetq_in("inspect model.pt2 --json")[1])
+    assert "a.conv1" in model["modules"]
+    assert model["nodes"][0]["macs"] == 8 * 8 * 8 * 27
+    assert "a.conv1" in hetq_in("inspect model.pt2")[1]
+    assert {"xnnpack", "ethos-u", "tosa", "portable"} <= {
+        b["name"] for b in json.loads(hetq_in("backends --json")[1])
+    }
+
+
+@pytest.mark.parametrize("line", ["--help", "backends", "build m.pt2 --plan plan.json -o m.pte"])
+def test_help_and_plan_errors_do_not_import_torch(tmp_path, line):
+    (tmp_path / "plan.json").write_text('{"targets": {"a": {"backend": "nope"}}, "default": "a"}')
+    command = [sys.executable, "-X", "importtime", "-m", "hetq", *line.split()]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == (2 if "build" in line else 0)
+    assert " typer\n" in done.stderr
+    assert " torch\n" not in done.stderr

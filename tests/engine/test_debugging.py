@@ -1,0 +1,168 @@
+"""Failures are traced to the user's ops."""
+
+import io
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from support import Net, cnn, kinds, plan, samples, stock, transformer
+from torch import nn
+
+import hetq
+from hetq.backends import registry
+from hetq.plan import Target
+
+
+@pytest.fixture
+def faulty(monkeypatch):
+    """Opens a model whose middle is on a faulty backend."""
+    monkeypatch.setattr(registry, "_from_files", {})
+    registry.register_file(Path(__file__).with_name("faulty_backends.py"))
+
+    def opened(backend):
+        middle = nn.Sequential(nn.Linear(8, 8), nn.Sigmoid(), nn.Linear(8, 8), nn.ReLU())
+        module = Net(
+            lambda m, x: m.last(m.middle(m.first(x))),
+            first=nn.Linear(8, 8),
+            middle=middle,
+            last=nn.Linear(8, 4),
+        )
+        targets = {"cpu": {"backend": "xnnpack"}, "npu": {"backend": backend}}
+        rules = [{"target": "npu", "modules": ["middle"]}]
+        return hetq.open(
+            (module, (torch.randn(4, 8),)),
+            plan={"targets": targets, "default": "cpu", "rules": rules},
+        )
+
+    return opened
+
+
+def reproduce(project, finding, folder):
+    zipfile.ZipFile(io.BytesIO(project.reproducer(finding))).extractall(folder)
+    assert "hetq" not in (folder / "reproduce.py").read_text()
+    return subprocess.run([sys.executable, folder / "reproduce.py"], capture_output=True, text=True)
+
+
+def test_an_exception_moves_only_the_op_that_causes_it(faulty, tmp_path):
+    with faulty("raises") as project:
+        result = project.verify()
+        finding = kinds(result)["backend-raised"]
+        assert "no table for this curve" in reproduce(project, finding, tmp_path).stderr
+    assert finding.nodes == ("sigmoid",)
+    assert "no table for this curve" in result.nodes["sigmoid"].reason
+    assert [result.nodes[n].actual for n in ("linear_1", "sigmoid", "linear_2")] == [
+        "npu",
+        "cpu",
+        "npu",
+    ]
+    assert result.ok
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind"), [("aborts", "backend-crashed"), ("hangs", "backend-hung")]
+)
+def test_a_lost_worker_is_traced_to_the_op_and_the_rest_shows(faulty, monkeypatch, backend, kind):
+    with faulty(backend) as project:
+        if backend == "hangs":
+            monkeypatch.setenv("HETQ_TIMEOUT", "6")
+        result = project.verify()
+        worst = result.findings[0]
+        assert (worst.severity, worst.kind, worst.nodes) == ("error", kind, ("sigmoid",))
+        assert backend == "hangs" or "table overflow" in worst.detail
+        assert result.pte is None
+        assert all(node.delegate is not None for node in result.nodes.values())
+        monkeypatch.delenv("HETQ_TIMEOUT", raising=False)
+        project.edit(worst.fixes[0].plan)
+        assert project.verify().ok
+
+
+def test_a_miscompile_is_traced_to_the_op_and_never_written(faulty, tmp_path):
+    output = tmp_path / "model.pte"
+    output.write_bytes(b"earlier")
+    with faulty("corrupts") as project:
+        worst = project.build(output).findings[0]
+        assert (worst.kind, worst.nodes) == ("miscompile", ("sigmoid",))
+        assert output.read_bytes() == b"earlier"
+        assert float(reproduce(project, worst, tmp_path).stdout.split()[-2]) < 10
+        project.edit(worst.fixes[0].plan)
+        assert project.build(output).ok
+
+
+def test_lost_accuracy_fails_where_it_is_lost_and_the_fix_restores_it():
+    def forward(m, x):
+        return m.last((m.first(x) + m.offset) - m.offset)
+
+    module = Net(
+        forward, first=nn.Linear(8, 8), last=nn.Linear(8, 8), offset=torch.arange(8.0) * 300
+    )
+    with hetq.open((module, (torch.randn(4, 8),)), plan=plan("tosa")) as project:
+        worst = project.verify().findings[0]
+        assert worst.kind == "low-accuracy"
+        assert "sub" in worst.nodes
+        assert [fix.label for fix in worst.fixes] == [
+            "Keep in float (float)",
+            "Go to 16 bits (tosa16)",
+        ]
+        project.edit(worst.fixes[0].plan)
+        assert project.plan.rules
+        project.undo()
+        assert not project.plan.rules
+
+
+def test_the_plans_own_floor_counts():
+    with hetq.open(cnn(), plan={**plan(), "require": {"min_sqnr_db": 90}}) as project:
+        result = project.verify()
+    assert not result.ok
+    assert "require.min_sqnr_db" in result.findings[0].message
+
+
+def test_a_kernel_that_refuses_its_input_is_named():
+    module = Net(
+        lambda m, x: m.f(x) + torch.linalg.vector_norm(x.to(torch.complex64)), f=nn.Conv2d(2, 2, 1)
+    )
+    with hetq.open((module, (torch.randn(1, 2, 4, 4),)), plan=plan("float")) as project:
+        worst = project.verify().findings[0]
+    assert worst.kind == "will-not-run"
+    assert set(worst.nodes) <= {"to", "linalg_vector_norm"}
+
+
+def test_what_splits_a_region_is_named_and_each_fallback_has_a_reason():
+    with hetq.open(transformer(), plan=plan()) as project:
+        result = project.lower()
+    assert "layer_norm ×2" in kinds(result)["split-region"].message
+    assert "has no native_layer_norm operator" in result.nodes["layer_norm"].reason
+    assert "scaled_dot_product_attention" in kinds(result)["partly-delegated"].nodes
+
+
+def test_an_island_offers_to_join_its_neighbour():
+    with hetq.open(cnn(), plan=plan()) as project:
+        project.place("tosa", nodes=["add_"])
+        island = kinds(project.lower())["island"]
+        project.edit(island.fixes[0].plan)
+        assert island.nodes == ("add_",)
+        assert len(project.lower().delegates) == 1
+
+
+def test_a_model_quantized_for_one_backend_is_explained_on_another():
+    module, example = cnn()
+    module.head = nn.Sequential(nn.Sigmoid(), module.head)
+    xnnpack, arm = (registry.adapter(Target(backend=name)).create() for name in ("xnnpack", "tosa"))
+    quantized, _ = stock(module, example, samples(example), arm.quantizer(), arm.partitioner())
+    program = torch.export.export(quantized, example)
+    with hetq.open(program, plan=plan("cpu")) as project:
+        result = project.verify()
+        assert any(node.qparams and node.qparams.axis == 0 for node in project.graph.ops)
+    assert result.nodes["conv2d"].qparams.dtype == "int8"
+    assert result.nodes["conv2d"].actual == "cpu"
+    assert "no-data" not in kinds(result)
+    quantized, _ = stock(
+        module, example, samples(example), xnnpack.quantizer(), xnnpack.partitioner()
+    )
+    with hetq.open(torch.export.export(quantized, example), plan=plan("tosa")) as project:
+        result = project.lower()
+    assert result.nodes["conv2d"].actual == "portable"
+    assert "quantiz" in result.nodes["conv2d"].reason
+    assert {"quantized-on-portable", "dangling-qdq"} <= set(kinds(result))

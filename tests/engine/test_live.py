@@ -1,0 +1,141 @@
+"""Only what changed is redone, and the latest edit wins."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import Counting, cnn, plan, samples, transformer
+
+import hetq
+from hetq.lowering.cache import Cache, cache_folder, key_of
+
+
+def test_an_edit_lowers_only_the_region_that_changed_and_undo_and_reopening_nothing(cold_cache):
+    model, counting = cnn(), Counting()
+    with hetq.open(model, plan=plan(float=["b"]), executor=counting) as project:
+        project.lower()
+        counting.lowered.clear()
+        project.place("dynamic", modules=["b"])
+        assert project.predict(wait=False).state == "predicted"
+        project.verify()
+        assert [set(region.units) for region in counting.lowered] == [project.graph.modules["b"]]
+        jobs = counting.jobs
+        project.undo()
+        assert project.lower().state == project.predict(wait=False).state == "confirmed"
+    with hetq.open(model, plan=plan(dynamic=["b"]), executor=counting) as project:
+        assert project.verify().pte
+    assert counting.jobs == jobs
+
+
+@pytest.mark.parametrize("change", ["weights", "data", "option"])
+def test_whatever_affects_the_result_is_in_the_key(change):
+    module, example = cnn()
+    data, target = samples(example, 2), "u55"
+    with hetq.open((module, example), data, plan("float", u55=["stem"])) as project:
+        before = project.verify().pte
+    if change == "weights":
+        module.stem.bias.data[0] += 0.25
+    elif change == "data":
+        data[1] = (data[1][0] * 3,)
+    else:
+        target = "u65"
+    with hetq.open((module, example), data, plan("float", **{target: ["stem"]})) as project:
+        assert project.verify().pte != before
+
+
+def test_an_edit_supersedes_the_work_under_way(cold_cache):
+    with hetq.open(cnn(), plan=plan(u85=["a", "b"])) as project, ThreadPoolExecutor() as threads:
+        started = threading.Event()
+        stale = threads.submit(
+            project.lower, lambda step: step.stage == "lowering" and started.set()
+        )
+        assert started.wait(120)
+        project.place("float", modules=["a", "b"])
+        with pytest.raises(hetq.Superseded):
+            stale.result()
+        assert [delegate.target for delegate in project.lower().delegates] == [
+            "cpu",
+            "float",
+            "cpu",
+        ]
+
+
+edits = st.one_of(
+    st.tuples(
+        st.sampled_from(["cpu", "cpu2", "float", "tosa"]),
+        st.sampled_from(["a", "b", "b.conv1", "c.relu", "head"]),
+    ),
+    st.sampled_from(["undo", "redo", "lower", "predict"]),
+)
+
+
+@given(st.lists(edits, min_size=4, max_size=8))
+@settings(max_examples=5)
+def test_any_sequence_of_edits_ends_in_the_pte_of_a_cold_build(tmp_path_factory, sequence):
+    torch.manual_seed(0)
+    model = cnn()
+    with hetq.open(model, plan=plan()) as project:
+        for edit in sequence:
+            if isinstance(edit, str):
+                getattr(project, edit)()
+            else:
+                project.place(edit[0], modules=[edit[1]])
+        warm, final = project.verify().pte, project.plan
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HETQ_CACHE_DIR", str(tmp_path_factory.mktemp("cold")))
+        with hetq.open(model, plan=final) as project:
+            assert warm == project.verify().pte is not None
+
+
+def test_a_preview_names_what_each_target_would_reject():
+    with hetq.open(
+        transformer(),
+        plan={
+            "targets": {"cpu": {"backend": "xnnpack"}, "all": {"backend": "portable"}},
+            "default": "cpu",
+        },
+    ) as project:
+        second = project.graph.modules["b"]
+        assert project.preview(second)["cpu"].unknown == len(second)
+        project.predict()
+        seen = project.preview(second)["cpu"]
+        confirmed = project.lower()
+    assert seen.unknown == 0
+    assert "layer_norm_1" in seen.rejected
+    assert set(seen.rejected) == {name for name in second if confirmed.nodes[name].actual != "cpu"}
+
+
+def test_a_damaged_cache_is_rebuilt(cold_cache):
+    model = cnn()
+    with hetq.open(model, plan=plan()) as project:
+        before = project.verify().pte
+    for number, file in enumerate(sorted(cache_folder().rglob("*.result"))):
+        content = file.read_bytes()
+        file.write_bytes(content[:-9] if number % 2 else content[:99] + b"?" + content[100:])
+    with hetq.open(model, plan=plan()) as project:
+        assert project.verify().pte == before
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 9), st.booleans()), max_size=60))
+def test_two_caches_on_one_folder_stay_in_bounds_and_never_mix_values_up(tmp_path_factory, actions):
+    folder = tmp_path_factory.mktemp("bounded")
+    caches = [Cache(folder, disk_bytes=4000, memory_bytes=1500) for _ in range(2)]
+    for which, number, writes in actions:
+        key, value = key_of(number), bytes([number]) * 100 * (number + 1)
+        if writes:
+            caches[which].put(key, value)
+            assert caches[1 - which].get(key) == value
+        else:
+            assert caches[which].get(key) in (None, value)
+        assert sum(file.stat().st_size for file in folder.iterdir()) <= 4400
+
+
+def test_another_executor_can_stand_in(cold_cache):
+    with (
+        ThreadPoolExecutor(1) as one,
+        hetq.open(cnn(), plan=plan(float=["b"]), executor=one) as project,
+    ):
+        assert project.verify().accuracy.sqnr_db > 30

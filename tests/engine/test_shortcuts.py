@@ -1,0 +1,71 @@
+"""Each shortcut gives what the plain path gives. These fail when upstream changes under a patch."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import Net, cnn, plan, samples, transformer
+from torch import nn
+from torchao.quantization.pt2e import HistogramObserver
+
+import hetq
+from hetq.lowering.calibration import Stats
+from hetq.lowering.jobs import Lower
+from hetq.lowering.workers import shared_workers
+from hetq.upstream.shortcuts import shortcuts
+
+
+def assorted():
+    def forward(m, x):
+        y = nn.functional.interpolate(m.up(x), scale_factor=2, mode="bilinear")
+        left, right = nn.functional.hardswish(m.norm(y)).chunk(2, 1)
+        y = nn.functional.max_pool2d(left * right.sigmoid() / 2, 2).detach().permute(0, 2, 3, 1)
+        return m.head(y.contiguous().float()).log_softmax(-1)
+
+    parts = {"up": nn.ConvTranspose2d(3, 4, 2), "norm": nn.GroupNorm(2, 4), "head": nn.Linear(2, 5)}
+    return Net(forward, **parts), (torch.randn(1, 3, 5, 5),)
+
+
+class Plain:
+    """The real workers, told to take no shortcut."""
+
+    def submit(self, job):
+        return shared_workers().submit(
+            replace(job, shortcuts=False) if isinstance(job, Lower) else job
+        )
+
+
+@pytest.mark.parametrize("target", ["cpu", "dynamic", "float", "u85"])
+@pytest.mark.parametrize("make", [cnn, transformer, assorted])
+def test_the_pte_is_the_same_byte_for_byte(make, target, cold_cache):
+    model, results = make(), []
+    for executor in (None, Plain()):
+        cold_cache()
+        with hetq.open(model, plan=plan(target), executor=executor) as project:
+            results.append(project.verify())
+    assert results[0].nodes == results[1].nodes
+    assert results[0].pte == results[1].pte is not None
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16])
+@pytest.mark.parametrize("power", [1, 3, 5])
+def test_the_clip_range_is_upstreams(dtype, power):
+    observer = HistogramObserver(dtype=dtype)
+    observer(torch.randn(200_000) ** power + 0.3)
+    plain = observer.calculate_qparams()
+    with shortcuts(lambda: None):
+        assert observer.calculate_qparams() == plain
+
+
+def test_stored_statistics_give_the_qparams_of_observing_every_sample(cold_cache):
+    module, example = cnn()
+    data = samples(example, 20)
+    observer, stats = HistogramObserver(dtype=torch.int8, eps=2**-12), None
+    for (sample,) in data:
+        stats = Stats.of(observer(module.stem(sample)), stats)
+    with hetq.open((module, example), data, plan()) as project:
+        found = project.lower().nodes["conv2d"].qparams
+    scale, zero_point = observer.calculate_qparams()
+    assert stats.counts.sum() == pytest.approx(20 * 8 * 64)
+    assert found.scales[0] == pytest.approx(scale.item(), rel=0.02)
+    assert abs(found.zero_points[0] - zero_point.item()) <= 2

@@ -1,0 +1,71 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hetq.errors import InputError
+from hetq.graph.model import Graph, ModuleCall, Node
+from hetq.plan import STARTER_PLAN, Rule, parse_plan
+from hetq.plan.rules import matches, requested_targets, with_selection
+
+
+def op(name, kind, *paths):
+    return Node(name, "op", f"aten.{kind}.default", scope=tuple(ModuleCall(p, "M") for p in paths))
+
+
+GRAPH = Graph(
+    [
+        op("conv", "conv2d", "layer1.0", "layer1.0.conv"),
+        op("relu", "relu_", "layer1.0", "layer1.0.relu"),
+        op("conv_1", "conv2d", "layer1.1", "layer1.1.conv"),
+        op("relu_1", "relu_", "layer1.1"),
+        op("conv_2", "conv2d", "layer10"),
+        op("odd", "linear", "heads[0]"),
+        op("add", "add"),
+    ]
+)
+
+
+@pytest.mark.parametrize(
+    ("selectors", "selected"),
+    [
+        ({"modules": ["layer1"]}, {"conv", "relu", "conv_1", "relu_1"}),
+        ({"modules": ["layer1.*.conv"]}, {"conv", "conv_1"}),
+        ({"modules": ["heads[0]"]}, {"odd"}),
+        ({"ops": ["relu"]}, {"relu", "relu_1"}),
+        ({"ops": ["aten.conv2d"], "modules": ["layer1"]}, {"conv", "conv_1"}),
+    ],
+)
+def test_what_a_rule_selects(selectors, selected):
+    assert matches(Rule(target="cpu", **selectors), GRAPH) == selected
+
+
+def test_a_rule_that_selects_nothing_is_an_error():
+    with pytest.raises(InputError, match="at once"):
+        matches(Rule(target="cpu", ops=["add"], modules=["layer1"]), GRAPH)
+
+
+def test_whole_modules_become_a_module_rule():
+    placed = with_selection(
+        STARTER_PLAN, GRAPH, "npu_a", ["conv", "relu", "conv_1", "relu_1", "add"]
+    )
+    assert placed.to_dict()["rules"] == [
+        {"target": "npu_a", "modules": ["layer1"]},
+        {"target": "npu_a", "nodes": ["add"]},
+    ]
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(list(STARTER_PLAN.targets)),
+            st.sets(st.sampled_from(list(GRAPH.nodes)), min_size=1),
+        )
+    )
+)
+def test_the_last_placement_of_each_op_wins_and_survives_saving(placements):
+    plan, expected = STARTER_PLAN, dict.fromkeys(GRAPH.nodes, STARTER_PLAN.default)
+    for target, selection in placements:
+        plan = with_selection(plan, GRAPH, target, selection)
+        expected |= dict.fromkeys(selection, target)
+    assert parse_plan(plan.to_json()) == plan
+    assert requested_targets(plan, GRAPH) == expected
