@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from hetq.errors import InputError
 from hetq.graph import selection
-from hetq.graph.folding import fold_qdq
+from hetq.graph.folding import adopt_qdq, fold_qdq
 from hetq.graph.hierarchy import MAX_CHILDREN, Hierarchy
 from hetq.graph.layout import Box
 from hetq.graph.model import Graph, ModuleCall, Node, QParams, Tensor
@@ -104,6 +104,23 @@ def test_a_tensor_that_everything_reads_is_wired_once():
     assert [mask in tree.ports(group).stubs for group in tree.groups] == [False] + [True] * 19
 
 
+def test_a_node_that_reads_everything_is_wired_to_the_nearest():
+    chain = blocks(20).ops
+    tree = Hierarchy(Graph([op("x"), *chain, op("all", *(node.name for node in chain))]))
+    entries, _, stubs = tree.ports(tree.items["all"])
+    assert [tree.nodes[index].name for index in entries] == ["act19", "add19"]
+    assert len(stubs) == len(chain) - 2
+
+
+def test_a_tangle_too_large_for_graphviz_is_still_drawn_apart():
+    outline = outline_of(
+        Graph(op(f"n{n}", *(f"n{n - back}" for back in (2, 3, 34) if back <= n)) for n in range(70))
+    )
+    outline.show([])
+    rects = [rect for _, rect in outline.placed()]
+    assert all(a.y != b.y or abs(a.x - b.x) >= a.width for a, b in combinations(rects, 2))
+
+
 def test_the_overview_wraps_into_columns_and_opens_what_stays_readable():
     outline = outline_of(blocks(16))
     outline.show_overview(ROOM)
@@ -158,6 +175,20 @@ def test_search_refuses_a_broken_or_endless_regex():
         selection.search(blocks(1), "/(/")
     with pytest.raises(InputError, match="too long"):
         selection.search(Graph([op("a" * 80 + "!")]), "/^(a|aa)+$/")
+
+
+def test_a_users_own_qdq_nodes_join_the_modules_that_they_serve():
+    graph = Graph(
+        [
+            op("x", kind="input"),
+            op("weight", kind="dequantize"),
+            op("a", "x", scope=("first",)),
+            op("q", "a", kind="quantize"),
+            op("b", "q", "weight", scope=("second",)),
+        ]
+    )
+    modules = [(node.name, node.module) for node in adopt_qdq(graph).ops]
+    assert modules == [("a", "first"), ("q", "first"), ("weight", "second"), ("b", "second")]
 
 
 def test_qdq_nodes_fold_inside_a_region_and_stay_on_its_boundary():

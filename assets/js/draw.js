@@ -4,10 +4,10 @@ import { measure } from "./pens.js";
 import { HEADER } from "./scene.js";
 
 const SMALL_TEXT_ZOOM = 0.5;
-const SHAPES_ZOOM = 0.2;
-const WIRES_ZOOM = 0.06;
+const SHAPES_ZOOM = 0.29;
+const WIRES_ZOOM = 0.12;
 /** An open group smaller than this many pixels across is drawn as one block. */
-const SMALLEST_FRAME = 14;
+const SMALLEST_FRAME = 22;
 const THEME = "canvas surface frame line wire ink muted accent warn bad".split(" ");
 
 export function readTheme(element) {
@@ -17,7 +17,8 @@ export function readTheme(element) {
 
 /** `sight` is the rectangle to draw, in the scene's coordinates. */
 export function drawScene(pen, scene, theme, zoom, sight, hovered) {
-  const thin = (width) => Math.max(width, Math.min(width, 1.2) / zoom);
+  // Without a GPU, a line of at most one pixel is drawn several times faster than a wider one.
+  const thin = (width) => Math.max(width, 0.99 / zoom);
   const context = { pen, scene, theme, zoom, hovered, thin, ground: theme.canvas };
   if (scene.root) drawFrame(context, scene.root, sight);
 }
@@ -59,7 +60,7 @@ function drawFrame(context, frame, sight) {
 
 function drawWires({ pen, scene, theme, hovered, thin }, frame) {
   frame.allWires ??= frame.wires.map((wire) => wire.path).join("");
-  pen.path(frame.allWires, { stroke: theme.wire, width: thin(1.1) });
+  pen.path(frame.allWires, { stroke: theme.wire, width: thin(1) });
   for (const wire of frame.wires) {
     const touched = hovered && [wire.tensor, wire.from, wire.to].includes(hovered);
     if (touched || (scene.selected.size < 12 && scene.selected.has(wire.tensor))) {
@@ -180,7 +181,8 @@ function drawLargeTitle({ pen, theme, zoom }, { title, width, height }) {
 
 function drawGroupBack({ pen, theme, thin, zoom, ground }, { width, height }) {
   const radius = zoom < SHAPES_ZOOM ? 0 : 10;
-  pen.rect(0, 0, width, height, radius, { fill: ground, stroke: theme.line, width: thin(1) });
+  const stroke = zoom > WIRES_ZOOM ? theme.line : undefined;
+  pen.rect(0, 0, width, height, radius, { fill: ground, stroke, width: thin(1) });
 }
 
 function drawGroupTitle({ pen, theme, zoom, ground }, box, paint) {

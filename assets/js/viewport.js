@@ -4,7 +4,7 @@ import { drawScene, readTheme } from "./draw.js";
 import { CanvasPen, SvgPen } from "./pens.js";
 
 /** What a fitted graph leaves free: the pane's bar, and the wires that wrap between columns. */
-const MARGIN = { top: 76, side: 22, bottom: 22 };
+const MARGIN = { top: 76, side: 22, bottom: 34 };
 const MINIMAP = { width: 148, height: 104 };
 const LARGEST_ZOOM = 3;
 const GLIDE_MS = 220;

@@ -1,4 +1,4 @@
-"""Folds the q/dq nodes inside a region into the ops around them."""
+"""Tidies the q/dq nodes of a graph for drawing."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,6 +6,30 @@ from dataclasses import replace
 from hetq.graph.model import Graph, Node, QParams
 
 QDQ = ("quantize", "dequantize")
+
+
+def adopt_qdq(graph: Graph) -> Graph:
+    """Moves q/dq nodes into modules, since a quantizer leaves them in none.
+
+    That of a weight goes just before its first reader, and any other joins the node before it.
+    """
+    nodes: list[Node] = []
+    waiting: dict[str, Node] = {}
+
+    def add(node: Node) -> None:
+        for name in node.inputs:
+            if name in waiting:
+                add(replace(waiting.pop(name), scope=node.scope))
+        nodes.append(node)
+
+    for node in graph.nodes.values():
+        if node.kind not in QDQ:
+            add(node)
+        elif all(name in waiting for name in node.inputs):
+            waiting[node.name] = node
+        else:
+            add(replace(node, scope=nodes[-1].scope))
+    return Graph([*nodes, *waiting.values()])
 
 
 def fold_qdq(graph: Graph, crosses: Callable[[Node, Node], bool]) -> Graph:

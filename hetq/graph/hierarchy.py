@@ -4,7 +4,6 @@ Every group is a run of consecutive nodes. Nodes come after what they read, so c
 set of groups leaves the graph acyclic, and a module that is called twice makes two groups.
 """
 
-import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,10 +18,15 @@ MAX_CHILDREN = 72
 RUN_LENGTH = 24
 WIDE_FAN_OUT = 10
 """A tensor with more readers than this, such as a mask, is wired only to the first of them."""
+WIDE_FAN_IN = 16
+"""A node with more inputs than this, such as a decoder's output, is wired only to the nearest."""
 WRAPPER_SHARE = 0.85
 CONSTANTS = "constants"
 """The type of a run of ops that depend on no input, such as those that build a mask."""
 _FEWEST_CONSTANTS = 4
+_MOST_TERMINALS = 256
+_FAR, _MOST_FAR_WIRES = 200, 2000
+"""Thousands of wires that each pass hundreds of nodes show nothing, so they become stubs."""
 
 
 class Item(NamedTuple):
@@ -47,7 +51,7 @@ class Ports(NamedTuple):
     entries: tuple[int, ...]
     exits: tuple[int, ...]
     stubs: tuple[int, ...]
-    """Tensors of wide fan-out that are read here without a wire."""
+    """Tensors that are read here without a wire."""
 
 
 class Hierarchy:
@@ -106,6 +110,7 @@ class Hierarchy:
         reads = [[self.index[name] for name in node.inputs] for node in self.nodes]
         readers = Counter(source for row in reads for source in row)
         wide = {source for source, count in readers.items() if count > WIDE_FAN_OUT}
+        tangled = sum(at - i > _FAR for at, row in enumerate(reads) for i in row) > _MOST_FAR_WIRES
         self._wired = reads
         self._stubs: list[Sequence[int]] = [()] * len(reads)
         self._last_use = [-1] * len(reads)
@@ -113,6 +118,12 @@ class Hierarchy:
             if not wide.isdisjoint(row):
                 self._stubs[reader] = [i for i in row if i in wide and self._last_use[i] >= 0]
                 row[:] = [i for i in row if i not in self._stubs[reader]]
+            far = sorted(row)[:-2] if len(row) > WIDE_FAN_IN else []
+            if tangled:
+                far = [i for i in row if reader - i > _FAR or i in far]
+            if far:
+                self._stubs[reader] = [*self._stubs[reader], *far]
+                row[:] = [i for i in row if i not in far]
             for source in row:
                 self._last_use[source] = reader
 
@@ -164,14 +175,22 @@ class Hierarchy:
         ]
         first, last = (inner[0], inner[-1] + 1) if inner else (0, 0)
         parts = (items[:first], items[first:last], items[last:])
-        return tuple(item for part in parts for item in self._runs(part))
+        return tuple(
+            item
+            for part, most in zip(
+                parts, (_MOST_TERMINALS, MAX_CHILDREN, _MOST_TERMINALS), strict=True
+            )
+            for item in (self._runs(part) if len(part) > most else part)
+        )
 
     def _runs(self, items: list[Item]) -> tuple[Item, ...]:
         """Splits a long list where the fewest tensors are alive, which is between blocks."""
         while len(items) > MAX_CHILDREN:
-            length = min(RUN_LENGTH, math.isqrt(len(items)))
+            # A short run of blocks opens at a readable zoom; a run of ops should hold a block.
+            shortest = 6 if any(item.children for item in items) else 16
+            length = min(RUN_LENGTH, max(shortest, len(items) // 48))
             cuts = [0]
-            while len(items) - cuts[-1] > 2 * length:
+            while len(items) - cuts[-1] > length * 3 // 2 + 1:
                 window = range(cuts[-1] + length // 2 + 1, cuts[-1] + length * 3 // 2 + 1)
                 ideal = cuts[-1] + length
                 costs = [(self._alive[items[at].start], abs(at - ideal), at) for at in window]

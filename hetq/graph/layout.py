@@ -8,7 +8,7 @@ are laid out once.
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -25,7 +25,11 @@ _GAP = 34
 _GAP_ABOVE_GROUP = 22
 _GUTTER = 44
 _LANE = 7
+_LABEL = 90
 _WIRE_WIDTH = 6
+_SPACING = 19
+_MOST_FOR_DOT = 500
+"""Vertices. Graphviz takes seconds for a few thousand."""
 _POINTS_PER_INCH = 72
 _GRAPHVIZ = threading.Lock()  # Graphviz keeps global state.
 
@@ -42,7 +46,7 @@ class Link(NamedTuple):
     tail: int
     head: int
     tensor: int
-    """Links of one tensor have the same number, and share a trunk."""
+    """Links of one tensor have the same number."""
     tail_x: float | None = None
     head_x: float | None = None
     """Where the wire meets an open box, from the box's left side."""
@@ -53,8 +57,8 @@ class Wire(NamedTuple):
     """SVG path data."""
     start: Point
     end: Point
-    drift: float
-    """How far to the right it turns as it leaves its tail."""
+    side: int = 1
+    """Where a label beside its start is clear of other wires: 1 for right, -1 for left."""
 
 
 class Drawing(NamedTuple):
@@ -113,6 +117,7 @@ def arrange(
     heads = _spread(boxes, centres, [(route[-1], route[-2]) for route in grid.routes], 52)
     lanes: dict[int, dict[int, int]] = defaultdict(dict)
     wires = []
+    turns: dict[float, list[Point]] = defaultdict(list)
     for link, route, tail, head in zip(links, grid.routes, tails, heads, strict=True):
         xs: list[float] = [tail, *(centres[v] for v in route[1:-1]), head]
         if link.tail_x is not None:
@@ -130,22 +135,16 @@ def arrange(
             elif x0 != x1:
                 y0 = max(y0, y1 - _GAP)
                 middle = (y0 + y1) / 2
+                turns[y1].append((min(x0, x1), max(x0, x1)))
                 path += f"V{y0:.0f}C{x0:.0f} {middle:.0f} {x1:.0f} {middle:.0f} {x1:.0f} {y1:.0f}"
         end = (xs[-1], tops[grid.row_of[route[-1]]])
-        wires.append(
-            Wire(
-                f"{path}V{end[1]:.0f}",
-                start,
-                end,
-                0 if first + 1 in (breaks or ()) else xs[1] - xs[0],
-            )
-        )
+        wires.append(Wire(f"{path}V{end[1]:.0f}", start, end))
 
     return Drawing(
         width=columns[-1][0] + (_PADDING if framed else 0),
         height=max(bottom for _, bottom in columns),
         corners=corners,
-        wires=tuple(wires),
+        wires=tuple(wire._replace(side=_clear_side(wire.start, turns)) for wire in wires),
         entries=tuple(centres[v] for v in grid.rows[0]),
         exits=tuple(centres[v] for v in grid.rows[-1]),
     )
@@ -182,6 +181,14 @@ def column_breaks(boxes: tuple[Box, ...], links: tuple[Link, ...], room: Point) 
         return round(math.log(zoom) * 25), -len(breaks), -height
 
     return max({wrap(sum(heights) * 0.93**step) for step in range(56)}, key=merit)
+
+
+def _clear_side(start: Point, turns: Mapping[float, Sequence[Point]]) -> int:
+    """`turns` has the spans of the curves that end at each height."""
+    x, spans = start[0], turns.get(start[1] + _GAP, ())
+    right = sum(max(0, min(high, x + _LABEL) - max(low, x)) for low, high in spans)
+    left = sum(max(0, min(high, x) - max(low, x - _LABEL)) for low, high in spans)
+    return -1 if right > left else 1
 
 
 def _wrap(x0: float, x1: float, gutter: float, bottom: float, lane: float) -> str:
@@ -227,11 +234,17 @@ def _extent(grid: _Grid, first: int, last: int) -> Point:
 
 
 def _grid(boxes: Sequence[Box], links: Sequence[Link]) -> _Grid:
-    return _solve(tuple(box.width for box in boxes), tuple(link[:3] for link in links))
+    starts: dict[tuple[int, float | None], int] = {}
+    trunks = tuple(
+        (link.tail, link.head, starts.setdefault((link.tail, link.tail_x), len(starts)))
+        for link in links
+    )
+    return _solve(tuple(box.width for box in boxes), trunks)
 
 
 @lru_cache(maxsize=4096)
 def _solve(widths: tuple[float, ...], links: tuple[tuple[int, int, int], ...]) -> _Grid:
+    """Links are (tail, head, trunk). Those that leave from one point share their waypoints."""
     row_of = _rank(len(widths), [(tail, head) for tail, head, _ in links])
     last = max(row_of, default=0) + 1
 
@@ -243,11 +256,11 @@ def _solve(widths: tuple[float, ...], links: tuple[tuple[int, int, int], ...]) -
     exits = [waypoint(last) for _ in {head for _, head, _ in links if head < 0}]
     trunks: dict[tuple[int, int], int] = {}
     routes = []
-    for tail, head, tensor in links:
+    for tail, head, trunk in links:
         tail, head = entries[~tail] if tail < 0 else tail, exits[~head] if head < 0 else head
         passed = range(row_of[tail] + 1, row_of[head])
-        trunks.update({(tensor, r): waypoint(r) for r in passed if (tensor, r) not in trunks})
-        routes.append((tail, *(trunks[tensor, row] for row in passed), head))
+        trunks.update({(trunk, r): waypoint(r) for r in passed if (trunk, r) not in trunks})
+        routes.append((tail, *(trunks[trunk, row] for row in passed), head))
 
     rows: list[list[int]] = [[] for _ in range(last + 1)]
     for vertex, row in enumerate(row_of):
@@ -259,7 +272,7 @@ def _solve(widths: tuple[float, ...], links: tuple[tuple[int, int, int], ...]) -
         for route in routes
         for step in pairwise(route)
     }
-    x = _dot(all_widths, rows, weights)
+    x = (_dot if len(row_of) <= _MOST_FOR_DOT else _packed)(all_widths, rows, weights)
     return _Grid(tuple(map(tuple, rows)), tuple(row_of), x, all_widths, tuple(routes))
 
 
@@ -283,6 +296,20 @@ def _rank(count: int, links: Sequence[tuple[int, int]]) -> list[int]:
     return rows
 
 
+def _packed(
+    widths: Sequence[float], rows: Sequence[Sequence[int]], weights: dict[tuple[int, int], int]
+) -> tuple[float, ...]:
+    """Each row side by side, in the order of what feeds it."""
+    feeder = {head: tail for tail, head in weights}
+    x = [0.0] * len(widths)
+    for row in rows:
+        left = -sum(widths[vertex] + _LANE for vertex in row) / 2
+        for vertex in sorted(row, key=lambda v: x[feeder[v]] if v in feeder else math.inf):
+            x[vertex] = left + widths[vertex] / 2
+            left += widths[vertex] + _LANE
+    return tuple(x)
+
+
 def _dot(
     widths: Sequence[float], rows: Sequence[Sequence[int]], weights: dict[tuple[int, int], int]
 ) -> tuple[float, ...]:
@@ -290,7 +317,8 @@ def _dot(
         return (0,) * len(widths)
     source = "".join(
         [
-            'digraph{splines=none;nodesep=.26;nslimit=8;node[shape=box,fixedsize=true,label=""];',
+            f"digraph{{splines=none;nslimit=8;nodesep={_SPACING / _POINTS_PER_INCH:.3f};",
+            'node[shape=box,fixedsize=true,label=""];',
             *(f"{v}[width={width / _POINTS_PER_INCH:.3f}];" for v, width in enumerate(widths)),
             *("{rank=same;" + ";".join(map(str, row)) + "}" for row in rows if len(row) > 1),
             *(f"{tail}->{head}[weight={weight}];" for (tail, head), weight in weights.items()),

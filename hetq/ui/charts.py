@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from xml.sax.saxutils import escape
 from typing import Any, NamedTuple
+from xml.sax.saxutils import escape
 
 import plotly.graph_objects as go
 

@@ -8,14 +8,13 @@ from pydantic import Field, ValidationError, validate_call
 
 from hetq.errors import InputError
 from hetq.graph import selection
-from hetq.graph.hierarchy import Hierarchy
 from hetq.graph.layout import Point
 from hetq.graph.model import Stage
 from hetq.ui import forms, text
 from hetq.ui.overlays import OVERLAYS
 from hetq.ui.panels import COLUMNS, PANELS
-from hetq.ui.tab import Dialog, Tab, TableOrder
-from hetq.ui.views import STAGES
+from hetq.ui.tab import LEAST_ZOOM, Dialog, Tab, TableOrder
+from hetq.ui.views import STAGES, aten_view
 
 Handler = TypeVar("Handler", bound=Callable[..., None])
 Pixels = Annotated[float, Field(ge=1, le=1e5)]
@@ -104,7 +103,7 @@ def depth(tab: Tab, depth: Literal["overview", "all", "none"], pane: int = 0) ->
         groups = shown.outline.hierarchy.groups if depth == "all" else ()
         shown.outline.show((group.id for group in groups), shown.room)
         shown.untouched = False
-    tab.fit(pane, readable=depth == "overview")
+    tab.fit(pane, LEAST_ZOOM[depth])
 
 
 @gesture
@@ -184,7 +183,7 @@ def grow(tab: Tab, how: Growth) -> None:
     if len(tab.selection) < (2 if how == "between" else 1):
         raise InputError("Select two ops first." if how == "between" else "Select an op first.")
     views = (pane.view for pane in tab.panes if pane.view and pane.stage == "aten")
-    tree = view.tree if (view := next(views, None)) else Hierarchy(tab.now.opened.graph)
+    tree = (next(views, None) or aten_view(tab.now.opened.graph)).tree
     tab.select(getattr(selection, how)(tree, tab.selection))
 
 

@@ -29,6 +29,9 @@ class Pane:
         self.outline: Outline | None = None
         self.untouched = True
         """Until the user moves or opens something, the overview follows the canvas's size."""
+        self.stale = False
+        """Whether the view is of an earlier plan."""
+        self.failure: str | None = None
         self._frames: dict[Frame, dict[str, Any]] = {}
         self._painter: Painter | None = None
         self._marks: dict[str, tuple[Set[str], list[int]]] = {}

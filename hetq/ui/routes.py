@@ -70,7 +70,7 @@ def routes(studio: Studio, uploads: Path) -> list[BaseRoute]:
         return Response(content, media_type="application/octet-stream", headers=headers)
 
     def front_page(_: Request) -> Response:
-        """Streamlit's page, with a script that draws the graph while Streamlit is still starting."""
+        """Streamlit's page, with a script that draws the graph while Streamlit starts."""
         page = (files("streamlit") / "static" / "index.html").read_text(encoding="utf-8")
         early = '<head><script type="module" async src="/hetq/assets/js/main.js"></script>'
         return HTMLResponse(page.replace("<head>", early, 1), headers={"cache-control": "no-cache"})

@@ -7,14 +7,12 @@ from typing import Any
 from hetq.graph.folding import QDQ
 from hetq.graph.hierarchy import CONSTANTS, Item
 from hetq.graph.layout import Box
-from hetq.graph.model import Node
 from hetq.graph.outline import Frame
 from hetq.ui import text
 from hetq.ui.views import View
 
 _LETTER = 7.2
 """The mean width of a title's letter. The canvas cuts what is still too long."""
-_CLEAR_OF_LABEL = 10
 
 
 def measure(view: View, item: Item) -> Box:
@@ -46,11 +44,12 @@ def describe(view: View, frame: Frame) -> dict[str, Any]:
 
 def _words(view: View, item: Item, parent: Item) -> dict[str, Any]:
     tree = view.tree
-    stubs = ", ".join(tree.nodes[index].name for index in tree.ports(item).stubs)
+    unwired = [tree.nodes[index].name for index in tree.ports(item).stubs]
+    stubs = ", ".join(unwired) if len(unwired) < 3 else f"+{len(unwired)} inputs"
     words: dict[str, Any] = {"stubs": stubs} if stubs else {}
     if item.children:
         twins = tree.repeats[item.id]
-        detail = [_contents(item), text.count(item.size, "op")]
+        detail = [_contents(view, item), text.count(item.size, "op")]
         return words | {
             "kind": "group",
             "title": _title(item, parent),
@@ -79,18 +78,23 @@ def _title(item: Item, parent: Item | None) -> str:
     if item.path:
         inner = item.path.removeprefix(f"{parent.path}.") if parent else ""
         return inner if 0 < len(inner) <= 13 and not inner.isdigit() else _tail(item.path)
-    first, last = (_tail(end.path or end.id) for end in (_corner(item, 0), _corner(item, -1)))
+    first, last = (_tail(_corner(item, side).path) for side in (0, -1))
+    if not first or not last:
+        return f"ops {item.start}–{item.end - 1}"
     stem = first.rstrip(digits)
-    return (
-        f"{first}–{last.removeprefix(stem)}" if last.rstrip(digits) == stem else f"{first} … {last}"
-    )
+    same_list = stem.endswith(".") and last.startswith(stem)
+    return f"{first}–{last.removeprefix(stem)}" if same_list else f"{first} … {last}"
 
 
-def _contents(item: Item) -> str:
+def _contents(view: View, item: Item) -> str:
+    """A module's type, or what a run repeats, or else its heaviest op."""
     if item.path:
         return item.type
     types = {child.type for child in item.children}
-    return f"{len(item.children)} × {only}" if len(types) == 1 and (only := types.pop()) else ""
+    if len(types) == 1 and (only := types.pop()):
+        return f"{len(item.children)} × {only}"
+    heaviest = max(view.tree.nodes[item.start : item.end], key=lambda node: node.macs)
+    return text.op_name(heaviest.op) if heaviest.macs else ""
 
 
 def _corner(item: Item, side: int) -> Item:
@@ -117,9 +121,7 @@ def _tail(path: str) -> str:
 
 def _wires(view: View, frame: Frame) -> Iterator[dict[str, Any]]:
     children, labelled = frame.group.children, set()
-    pairs = list(zip(frame.links, frame.drawing.wires, strict=True))
-    turning_right = {link.tail for link, wire in pairs if wire.drift > _CLEAR_OF_LABEL}
-    for link, wire in pairs:
+    for link, wire in zip(frame.links, frame.drawing.wires, strict=True):
         node = view.tree.nodes[frame.tensors[link.tensor]]
         scene: dict[str, Any] = {"path": wire.path, "tensor": node.name}
         if link.tail >= 0 and link.tail_x is None:
@@ -128,7 +130,7 @@ def _wires(view: View, frame: Frame) -> Iterator[dict[str, Any]]:
                 labelled.add(link.tail)
                 more = len(node.outputs) + len(view.tree.ports(children[link.tail]).exits) - 2
                 scene["label"] = text.tensor(node.outputs[0]) + (f" +{more}" if more else "")
-                scene["side"] = -1 if link.tail in turning_right else 1
+                scene["side"] = wire.side
         if link.head >= 0 and link.head_x is None:
             scene |= {"to": children[link.head].id, "end": wire.end}
         yield scene

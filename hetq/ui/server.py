@@ -2,6 +2,7 @@
 
 import argparse
 import socket
+import sys
 import threading
 import webbrowser
 from collections.abc import AsyncIterator, Sequence
@@ -59,6 +60,8 @@ def app_parts(sources: Sources) -> dict[str, Any]:
     """The arguments of `st.App`. All tabs share one studio, so a reload loses nothing."""
     for option, value in _STREAMLIT_OPTIONS.items():
         config.set_option(option, value)
+    # A gesture passes between threads several times, and waits this long for the GIL each time.
+    sys.setswitchinterval(0.001)
     studio = Studio(sources)
     uploads = TemporaryDirectory(prefix="hetq-uploads-")
 

@@ -1,5 +1,6 @@
 """The open project and the work on it, shared by all tabs."""
 
+import gc
 import logging
 import threading
 import time
@@ -73,8 +74,13 @@ class Snapshot:
         return self.result.plan if self.result else self.opened.plan
 
     @property
+    def checked(self) -> bool:
+        """Whether verifying has ended. It stops short of "verified" if lowering found errors."""
+        return _VERIFY in self.answers
+
+    @property
     def building(self) -> bool:
-        return _VERIFY in self.asked and _VERIFY not in self.answers and not self.failure
+        return _VERIFY in self.asked and not self.checked and not self.failure
 
     @property
     def failure(self) -> str | None:
@@ -137,6 +143,10 @@ class Studio:
                     warm_up()
             if retired:
                 retired.close()
+                gc.unfreeze()
+                gc.collect()
+            # A full collection of torch and a large model takes half a second, mid-gesture.
+            gc.freeze()
 
         self._update(loading=sources.model, load_error=None)
         threading.Thread(target=load, daemon=True).start()
@@ -148,6 +158,7 @@ class Studio:
             self.now = Snapshot(self.now.sources, revision=self.now.revision + 1)
         if project:
             project.close()
+        gc.unfreeze()
 
     def edit(self, label: str, change: Callable[["Project"], object], **sources: Any) -> None:
         """Applies a change of the plan or the data, and publishes its prediction."""

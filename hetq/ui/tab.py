@@ -13,7 +13,8 @@ from hetq.ui.views import View, aten_view, lowered_view
 
 ERRORS = "errors"
 """The key under which the studio keeps the error of each node."""
-_LEAST_OVERVIEW_ZOOM = 0.6
+LEAST_ZOOM = {"overview": 0.6, "all": 0.15, "none": 0.15}
+"""For each depth, the zoom below which a part of the graph says more than the whole."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +78,7 @@ class Tab:
         self._deliver()
         for pane in self.panes:
             self._supply(pane)
-        if self.dragging:
+        if self.dragging and now.result:
             self.previews = now.project.preview(self.selected_ops)
 
     @property
@@ -138,20 +139,23 @@ class Tab:
             view: View | None = pane.view or aten_view(graph)
         else:
             result = self.now.result
-            self.studio.ask(stage, lambda project: lowered_view(project, stage, result))
-            view = self.now.answers.get(stage) or pane.view
+            # Linking changes the q/dq nodes on the boundaries.
+            key = (stage, result and result.state)
+            self.studio.ask(key, lambda project: lowered_view(project, stage, result))
+            view = self.now.answers.get(key) or pane.view
+            pane.stale = not {key, (stage, "confirmed")} & self.now.answers.keys()
+            pane.failure = self.now.failures.get(key) or self.now.failure
         if view and pane.room and view is not pane.view:
             first = pane.view is None
             pane.load(view)
             if pane.untouched:
-                self.fit(self.panes.index(pane), readable=True)
+                self.fit(self.panes.index(pane), LEAST_ZOOM["overview"])
             if first and self.selection:
                 self.reveal([self.panes.index(pane)], gently=True)
 
-    def fit(self, index: int, *, readable: bool = False) -> None:
-        """Shows the whole graph or, if that would not be `readable`, its beginning."""
+    def fit(self, index: int, least: float = 0) -> None:
+        """Shows the whole graph or, if that takes a zoom below `least`, its beginning."""
         if outline := self.panes[index].outline:
-            least = _LEAST_OVERVIEW_ZOOM if readable else 0
             self.effect("look", pane=index, rect=outline.bounds(), least=least)
 
     def _note_corrections(self) -> None:
@@ -174,7 +178,7 @@ class Tab:
             self.say("The plan changed, so the build was dropped.", "warning")
         elif now.failure:
             self.say(now.failure, "error")
-        elif not now.result or now.result.state != "verified":
+        elif not now.result or not now.checked:
             return
         elif now.result.pte:
             self.effect("download", url="/hetq/download/pte")

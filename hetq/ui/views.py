@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from hetq.errors import HetqError
-from hetq.graph.folding import QDQ, fold_qdq
+from hetq.graph.folding import QDQ, adopt_qdq, fold_qdq
 from hetq.graph.hierarchy import Hierarchy
 from hetq.graph.model import Graph, ModuleCall, Node, Stage
 from hetq.plan import PORTABLE
@@ -28,6 +28,7 @@ class View:
 
 
 def aten_view(graph: Graph) -> View:
+    graph = adopt_qdq(graph)
     return View("aten", Hierarchy(graph), tuple(graph.nodes))
 
 

@@ -19,8 +19,8 @@ FACTORY = f"""
 import pathlib, torch
 pathlib.Path(__file__).with_suffix(".ran").touch()
 def make():
-    model = torch.nn.Sequential()
-    model.add_module({ODD.replace(".", "_")!r}, torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()))
+    model, block = torch.nn.Sequential(), [torch.nn.Linear(4, 4), torch.nn.ReLU()]
+    model.add_module({ODD.replace(".", "_")!r}, torch.nn.Sequential(*block))
     return model.eval(), (torch.ones(1, 4),)
 """
 
