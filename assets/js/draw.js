@@ -7,7 +7,7 @@ const SMALL_TEXT_ZOOM = 0.5;
 const SHAPES_ZOOM = 0.29;
 const WIRES_ZOOM = 0.12;
 /** An open group smaller than this many pixels across is drawn as one block. */
-const SMALLEST_FRAME = 22;
+const SMALLEST_FRAME = 16;
 const THEME = "canvas surface frame line wire ink muted accent warn bad".split(" ");
 
 export function readTheme(element) {
@@ -53,6 +53,7 @@ function drawFrame(context, frame, sight) {
         drawBox(context, box, paint);
       }
       drawMarks(context, box, open);
+      if (paint.moved && !open) drawWarning(context, box, paint.moved);
     });
   }
   if (zoom >= SHAPES_ZOOM) drawWireEnds(context, frame, new Set(visible.map((box) => box.id)));
@@ -133,7 +134,6 @@ function drawBox(context, box, paint) {
   if (paint.mix) drawMix(pen, paint.mix, 10, height - 9, width - 20);
   if (zoom > SMALL_TEXT_ZOOM) drawWords(context, box, paint);
   else drawLargeTitle(context, box);
-  if (paint.moved) drawWarning(context, width - 4, 0, kind === "group" && paint.moved);
 }
 
 function drawWords({ pen, theme }, box, paint) {
@@ -207,9 +207,9 @@ function drawMix(pen, mix, x, y, width) {
   }
 }
 
-function drawWarning({ pen, theme }, x, y, count) {
-  pen.within(x, y, () => {
-    if (count) {
+function drawWarning({ pen, theme }, box, count) {
+  pen.within(box.width - 4, 0, () => {
+    if (box.kind === "group") {
       const width = measure(`${count}`, 10, 600) + 8;
       pen.rect(-width - 7, -7, width + 6, 14, 7, { fill: theme.ink });
       pen.text(`${count}`, -width - 2, 3.5, { size: 10, weight: 600, fill: theme.canvas });

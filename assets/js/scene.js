@@ -14,6 +14,11 @@ export class Scene {
     return this.frames.get("");
   }
 
+  /** The rectangle around everything, once there is something. */
+  get all() {
+    return this.root && { x: 0, y: 0, width: this.root.width, height: this.root.height };
+  }
+
   /** The box at a point. Of an open group, only its title counts. */
   hit(x, y, frame = this.root) {
     for (const box of frame?.boxes ?? []) {

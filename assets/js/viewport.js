@@ -28,8 +28,11 @@ export class Viewport extends EventTarget {
     super();
     Object.assign(this, { canvas, minimap, scene });
     new ResizeObserver(() => {
+      const { all } = scene;
+      const wasWhole = all && contains(this.sight, all);
       [this.#width, this.#height] = [canvas.clientWidth, canvas.clientHeight];
       if (!this.#width) return;
+      if (wasWhole && !contains(this.sight, all)) this.look(all);
       this.dispatchEvent(new Event("resize"));
       this.#draw();
     }).observe(canvas);
@@ -180,9 +183,8 @@ export class Viewport extends EventTarget {
   }
 
   #drawMinimap(theme) {
-    const { root } = this.scene;
-    const all = root && { x: 0, y: 0, width: root.width, height: root.height };
-    this.minimap.hidden = !root || contains(this.sight, all);
+    const { all } = this.scene;
+    this.minimap.hidden = !all || contains(this.sight, all);
     if (this.minimap.hidden) return;
     const { width, height } = MINIMAP;
     const scale = Math.min((width - 12) / all.width, (height - 12) / all.height);

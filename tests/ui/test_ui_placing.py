@@ -8,30 +8,31 @@ from ui_driver import PATIENCE_MS, App
 from hetq.resources import resource
 
 
-def watch_states(app):
+def watch_states(app, op):
     app.canvas().evaluate(
-        """(canvas) => {
+        """(canvas, op) => {
             window.states = [];
             window.watcher?.disconnect();
             window.watcher = new MutationObserver(() => {
                 const { hetqState, hetqRevision } = canvas.dataset;
-                const note = canvas.viewport.scene.paint.get("conv2d")?.note;
+                const note = canvas.viewport.scene.paint.get(op)?.note;
                 window.states.push([Number(hetqRevision), hetqState, note]);
             });
             window.watcher.observe(canvas, { attributeFilter: ["data-hetq-state"] });
-        }"""
+        }""",
+        op,
     )
 
 
 def test_drag_to_a_target_then_download_the_program_and_run_it(app):
     app.confirmed()
-    before, camera = app.pixel("conv2d"), app.camera()
-    watch_states(app)
-    app.drag("stem#1", "cpu_float")
-    assert app.pixel("conv2d") != before
-    assert app.runs_on("conv2d") == "cpu_float"
-    assert app.plan()["rules"][-1] == {"target": "cpu_float", "modules": ["stem"]}
-    assert (app.camera(), app.marked()) == (camera, {"conv2d", "batch_norm", "relu"})
+    before, camera = app.pixel("conv2d_5"), app.camera()
+    watch_states(app, "conv2d_5")
+    app.drag("reduce#1", "cpu_float")
+    assert app.pixel("conv2d_5") != before
+    assert app.runs_on("conv2d_5") == "cpu_float"
+    assert app.plan()["rules"][-1] == {"target": "cpu_float", "modules": ["reduce"]}
+    assert (app.camera(), app.marked()) == (camera, {"conv2d_5", "batch_norm_5", "relu_5"})
 
     # The host's runtime has no Arm backend, so the rest goes to XNNPACK too.
     for npu in ("npu_a", "npu_b"):
@@ -81,7 +82,7 @@ def test_number_key_context_menu_undo_and_redo(app):
 
 def test_the_latest_edit_wins_and_nothing_stale_paints(app):
     app.click("stem#1")
-    watch_states(app)
+    watch_states(app, "conv2d")
     first = int(app.canvas().get_attribute("data-hetq-revision"))
     targets = ["npu_a", "cpu", "npu_b", "cpu", "cpu_float"]
     for key in "3234":

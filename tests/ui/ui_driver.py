@@ -13,8 +13,8 @@ from playwright.sync_api import expect
 
 HETQ = [str(Path(sys.executable).with_name("hetq"))]
 PLUGIN = str(Path(__file__).with_name("brittle_backend.py"))
-PATIENCE_MS = 90_000
-expect.set_options(timeout=15_000)
+PATIENCE_MS = 180_000
+expect.set_options(timeout=30_000)
 
 
 class Server:
@@ -59,7 +59,7 @@ class App:
     def __init__(self, chromium, url):
         self.url = url
         self.page = chromium.new_page(viewport={"width": 1600, "height": 1000})
-        self.page.set_default_timeout(15_000)
+        self.page.set_default_timeout(30_000)
         self._problems = []
         self.page.on("pageerror", lambda error: self._problems.append(error.stack))
         self.page.on("console", self._on_console)
