@@ -10,8 +10,8 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from hetq.analysis import findings
-from hetq.analysis.verify import Evaluation, Verifier, simulate
 from hetq.analysis.situation import Situation
+from hetq.analysis.verify import Evaluation, Verifier, simulate
 from hetq.analysis.views import view
 from hetq.backends import registry
 from hetq.backends.registry import Adapter
@@ -122,7 +122,7 @@ class Project:
     def data_name(self) -> str | None:
         """None while the example inputs calibrate."""
         data = self._now.inputs.data
-        return data and data.name
+        return data.name if data else None
 
     @property
     def can_undo(self) -> bool:
@@ -181,7 +181,7 @@ class Project:
         return self._travel(self._future, self._past)
 
     def predict(self, wait: bool = True) -> Result:
-        """The partition from verdicts. Without `wait`, an op that is not probed yet counts as taken."""
+        """The partition from verdicts. Without `wait`, an unprobed op counts as taken."""
         now = self._now
         if wait:
             self._require_backends(now)
@@ -236,12 +236,12 @@ class Project:
         """The quantized and Edge graphs are those of the latest confirmed result."""
         if stage == "aten":
             return self.graph
-        return self._shown and view(self._shown, stage)
+        return view(self._shown, stage) if self._shown else None
 
     def histogram(self, node: str) -> Histogram | None:
         """Of the node's float values over the calibration data. None until it is calibrated."""
         engine: Engine | None = self._now.inputs.made.get("engine")
-        return engine and engine.histogram(node)
+        return engine.histogram(node) if engine else None
 
     def node_errors(self) -> dict[str, NodeError]:
         """The simulated error of each op that has a float output."""
@@ -305,7 +305,7 @@ class Project:
     def _evaluation(self, now: _Revision) -> Evaluation:
         engine, inputs = self._engine(now), now.inputs
         if inputs.eval_data is None:
-            return Evaluation(engine.samples, inputs.data and inputs.data.labels, False)
+            return Evaluation(engine.samples, inputs.data.labels if inputs.data else None, False)
         if "evaluation" not in inputs.made:
             samples = engine.prepared.stash(inputs.eval_data.samples)
             held_out = samples.digest != engine.samples.digest

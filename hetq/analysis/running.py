@@ -157,7 +157,7 @@ def _grid(last: Step | None) -> tuple[float, float]:
 
 def _shaped(output: torch.Tensor, spec: Spec) -> torch.Tensor:
     static = all(isinstance(size, int) for size in spec.shape)
-    return (output.reshape(spec.shape) if static else output).to(spec.dtype)  # type: ignore[arg-type]
+    return (output.reshape(spec.shape) if static else output).to(spec.dtype)
 
 
 def _laid_out(program: Program, inputs: Sequence[Any]) -> list[Any]:

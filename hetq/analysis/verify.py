@@ -200,7 +200,8 @@ class Verifier:
                     "error",
                     "will-not-run",
                     nodes,
-                    f"The program does not load or run: it fails at {naming(self._now.graph, nodes)} on {self._now.actual(nodes[0])}.",
+                    "The program does not load or run: it fails at "
+                    f"{naming(self._now.graph, nodes)} on {self._now.actual(nodes[0])}.",
                     detail=error,
                     fixes=self._escapes(nodes),
                     reproducible=True,
@@ -258,7 +259,8 @@ class Verifier:
             "error",
             "low-accuracy",
             nodes,
-            f"{message} Most is lost at {naming(now.graph, nodes)}, which alone gives {worst:.1f} dB (simulated).",
+            f"{message} Most is lost at {naming(now.graph, nodes)}, "
+            f"which alone gives {worst:.1f} dB (simulated).",
             fixes=(
                 *fixes.keep_in_float(now, nodes),
                 *fixes.widen(now, nodes, now.placements[nodes[0]].actual),

@@ -50,11 +50,11 @@ class ArmBackend(Backend):
         if "BaseTOSASupportList" in said:
             return f"{self.title} has no {op} operator"
         if "not marked as quantized" in said or "not quantized" in said:
-            return f"Arm's quantizer leaves {op} in float here, and {self.title} runs only quantized ops"
+            return f"Arm's quantizer leaves {op} in float here, and the NPU runs only integers"
         if "only ops which are removed" in said:
             return "it only reshapes, and no op around it is on the same target"
         if "had fp dtype" in said:
-            return f"{op} would take a float tensor from outside the delegate, and {self.title} takes only integers"
+            return f"{op} would read a float tensor, and the NPU runs only integers"
         return None
 
     def rewrite(self, module: fx.GraphModule) -> list[tuple[fx.Node, str]]:

@@ -12,16 +12,17 @@ _DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 
 
 _BATCH_NORMS = (aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default)
+_PADDED_BY_NAME = {op.padding: op.default for op in (aten.conv1d, aten.conv2d, aten.conv3d)}
 _POOLS = (aten.avg_pool2d.default, aten.adaptive_avg_pool2d.default)
 
 
 def rewrite(module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
-    return list(_convolve_batch_norms(module))
+    return [*_pad_explicitly(module), *_convolve_batch_norms(module)]
 
 
 def repair(module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
     _round_pools(module.graph)
-    return [*_unfuse_activations(module.graph), *_pad_explicitly(module.graph)]
+    return list(_unfuse_activations(module.graph))
 
 
 def _convolve_batch_norms(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
@@ -54,7 +55,7 @@ def _convolve_batch_norms(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str
 
 
 def _round_pools(graph: fx.Graph) -> None:
-    """TOSA rounds an average to its input's grid, whatever the output's. The graph should say so."""
+    """TOSA rounds an average to its input's grid, whatever the output's. Make the graph say so."""
     for node in list(graph.nodes):
         if node.target in _POOLS and node.args[0].target == _DEQUANTIZE:
             grid = node.args[0].args[1:]
@@ -81,29 +82,25 @@ def _unfuse_activations(graph: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
                     yield node, "it is kept as its own op, as Arm would drop it and clamp nothing"
 
 
-def _pad_explicitly(graph: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
+def _pad_explicitly(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
     """Uneven "same" padding becomes a pad op only after quantizing, which leaves it in float."""
-    for node in list(graph.nodes):
-        if node.target not in (aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding):
-            continue
-        given: Any = node.normalized_arguments(
-            graph.owning_module, normalize_to_only_use_kwargs=True
-        )
-        source, weight = given.kwargs["input"], given.kwargs["weight"]
-        if given.kwargs["padding"] != "same" or source.target != _DEQUANTIZE:
-            continue
-        kernel = getattr(graph.owning_module, weight.args[0].target).shape[2:]
-        dilation = list(given.kwargs["dilation"]) * len(kernel)
+    graph = module.graph
+    for node in [node for node in graph.nodes if node.target in _PADDED_BY_NAME]:
+        named: Any = node.normalized_arguments(module, normalize_to_only_use_kwargs=True)
+        given = named.kwargs
+        kernel = given["weight"].meta["val"].shape[2:]
+        dilation = list(given["dilation"]) * len(kernel)
         totals = [step * (size - 1) for size, step in zip(kernel, dilation, strict=False)]
-        if any(total % 2 for total in totals):
+        source, padding = given["input"], [t // 2 * (given["padding"] == "same") for t in totals]
+        if given["padding"] == "same" and any(total % 2 for total in totals):
             amounts = [n for total in reversed(totals) for n in (total // 2, total - total // 2)]
             with graph.inserting_before(node):
                 pad = graph.call_function(aten.constant_pad_nd.default, (source, amounts))
-            pad.meta = {key: value for key, value in node.meta.items() if key != "val"}
-            padded = _requantized(graph, pad, source.args[1:], before=node)
-            node.args = tuple({**given.kwargs, "input": padded, "padding": "valid"}.values())
-            node.kwargs = {}
-            yield node, "its uneven padding is made a quantized op, or Arm would not take it"
+            pad.meta = {**node.meta, "val": aten.constant_pad_nd(source.meta["val"], amounts)}
+            source, padding = pad, [0] * len(kernel)
+            yield node, "its uneven padding is made an op of its own, or Arm would not take it"
+        node.target, node.kwargs = _PADDED_BY_NAME[node.target], {}
+        node.args = tuple({**given, "input": source, "padding": padding}.values())
 
 
 def _requantized(graph: fx.Graph, value: fx.Node, grid: Any, before: fx.Node) -> fx.Node:

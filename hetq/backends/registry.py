@@ -154,7 +154,7 @@ def _import_file(path: str) -> ModuleType:
 
 @cache
 def _version(source: str) -> str:
-    """Changes with the adapter's file and its package's version, so that no stale result is used."""
+    """Changes with the adapter's file and its package's version, so no stale result is used."""
     text = Path(sys.modules[_load(source).__module__].__file__ or "").read_bytes()
     versions = [p.dist.version for p in _installed().values() if p.value == source and p.dist]
     return xxhash.xxh3_64_hexdigest(text) + "".join(versions)

@@ -58,6 +58,11 @@ class Xnnpack(Backend):
             level, logger.propagate, logger.handlers = before
             logger.setLevel(level)
 
+    def explain(self, said: str, op: str) -> str | None:
+        if "bias to be a static param" in said:
+            return f"the bias of {op} is quantized or computed, and XNNPACK needs it in float"
+        return None
+
     def supports(self, node: fx.Node) -> bool:
         from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
         from executorch.exir.backend.canonical_partitioners.config_partitioner import (

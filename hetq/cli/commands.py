@@ -1,4 +1,4 @@
-"""The commands. Exit status: 0 done, 1 the model or the plan fails a check, 2 bad input or usage."""
+"""The commands. Exit status: 0 done, 1 the model or the plan fails a check, 2 bad input."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The few ops of a finding as a zip file for a bug report, which needs neither hetq nor the model."""
+"""The few ops of a finding as a zip file for a bug report. It needs no hetq."""
 
 import io
 import zipfile
@@ -68,7 +68,7 @@ def reproducer(engine: Engine, now: Situation, finding: Finding, work: Work) -> 
             finding.message,
             *filter(None, [finding.detail]),
             f"Seen with {versions}. Run: python reproduce.py",
-            "model.pt2 holds these ops' weights, and samples.pt their inputs on the first samples.\n",
+            "model.pt2 holds these ops' weights, and samples.pt a few of their inputs.\n",
         ]
     )
     archive = io.BytesIO()

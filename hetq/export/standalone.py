@@ -14,7 +14,10 @@ def adapter_source(adapter: Adapter, name: str, methods: Iterable[str]) -> str:
     """A class `name` with these methods, after whatever they need from their module."""
     kind, body, globals_ = adapter.kind, dict[str, ast.AST](), dict[str, ast.stmt]()
     wanted = list(methods)
-    for member in wanted:  # grows by what the methods use of `self`
+    own = {name for base in kind.__mro__[: kind.__mro__.index(Backend)] for name in vars(base)} - {
+        "Options"
+    }
+    for member in wanted:  # grows by what the methods use of the class
         value = getattr(kind, member, None)
         if member in body or value is None:
             continue
@@ -25,10 +28,9 @@ def adapter_source(adapter: Adapter, name: str, methods: Iterable[str]) -> str:
         wanted += [
             node.attr
             for node in ast.walk(tree)
-            if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"
+            if isinstance(node, ast.Attribute) and node.attr in own
         ]
-        if value.__module__ != Backend.__module__:
-            globals_ |= {ast.unparse(s): s for s in _needed(tree, value.__module__)}
+        globals_ |= {ast.unparse(s): s for s in _needed(tree, value.__module__)}
     backend = adapter.create()
     lines = [
         f"class {name}:",

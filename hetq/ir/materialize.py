@@ -69,7 +69,7 @@ class Materializer:
             )
             for name in writes
         ]
-        results = module.graph.output_node().args[0]
+        results: Any = module.graph.output_node().args[0]
         returned = len(results) - len(writes)
         outputs = [
             sig.OutputSpec(kind, _argument(result), name)
@@ -120,6 +120,8 @@ class Materializer:
 
         def weight(weight: Weight) -> fx.Node:
             name, tensor = f"hetq_weight_{next(count)}", self._contents[weight.key]
+            if not lift:
+                tensor = self._contents.lend(weight.key)
             if weight.parameter:
                 tensor = torch.nn.Parameter(tensor, requires_grad=False)
             if lift:

@@ -28,7 +28,7 @@ Fingerprint = tuple[int, float, float, float]
 
 def fingerprint(tensor: torch.Tensor) -> Fingerprint:
     """Enough to recognise a tensor that a quantizer has computed in another way."""
-    low, high = torch.aminmax(tensor)
+    low, high = torch.aminmax(tensor := tensor.float())
     return tensor.numel(), low.item(), high.item(), torch.linalg.vector_norm(tensor).item()
 
 

@@ -147,9 +147,7 @@ def _quantize(
         calls = (samples[position] for position in call_order(model, samples))
         return float_values(model, contents, list(source.inputs), calls)
 
-    calibrate = partial(
-        observers.calibrate, region=source, stats=stats if job.shortcuts else {}, inputs=inputs
-    )
+    calibrate = partial(observers.calibrate, region=source, stats=stats, inputs=inputs)
     return quantize(source, contents, backend, spared, narrow_averages(source, stats), calibrate)
 
 

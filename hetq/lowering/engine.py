@@ -202,7 +202,7 @@ class Engine:
         return next((stats[name].histogram() for name in names if name in stats), None)
 
     def probe_for(self, plan: Plan, requested: Mapping[str, str], work: Work) -> None:
-        """Waits for the verdicts that predicting this plan needs, those of its fallbacks included."""
+        """Waits for the verdicts that predicting this plan and its fallbacks needs."""
         probes = self.prepared.probes
         while True:
             partition, real = self.predict(plan, requested)

@@ -49,7 +49,7 @@ def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats])
 
 
 def narrow_averages(region: Program, stats: Mapping[str, Stats]) -> set[str]:
-    """Averages that would lose over three bits, and fall under 30 dB, on their input's 8-bit scale."""
+    """Averages that lose over three bits, and fall under 30 dB, on their input's 8-bit scale."""
     narrow = set()
     for step in region.steps:
         if ("mean" in step.base or "avg" in step.base) and {step.name, *step.reads} <= stats.keys():

@@ -19,7 +19,7 @@ def taken_as(program: Program, tensor: str) -> QParams | None:
 def given_as(program: Program, position: int) -> QParams | None:
     """The qparams that an output is dequantized from."""
     step = program.by_name.get(getattr(program.outputs[position], "name", ""))
-    return step and _static(step, "dequantize_per_tensor")
+    return _static(step, "dequantize_per_tensor") if step else None
 
 
 def _static(step: Step, base: str) -> QParams | None:

@@ -85,6 +85,11 @@ class FloatModel:
                 reads.setdefault(unit, tuple(source for source in sources[unit] if source != unit))
         return reads
 
+    def operator(self, unit: str) -> str:
+        """The bare name of what a unit does, apart from any q/dq steps that go with it."""
+        steps = self.steps[unit]
+        return next((step for step in steps if step.origin == unit), steps[0]).base
+
     def region(self, units: Collection[str]) -> Program:
         """These units alone. Whatever crosses a boundary is contiguous."""
         program = self.program.extract([step.name for unit in units for step in self.steps[unit]])
@@ -96,7 +101,7 @@ class SourceModel:
     """The user's program as it was exported."""
 
     def __init__(self, exported: ExportedProgram) -> None:
-        self.weights = {path: tensor for path, tensor in lifted_tensors(exported).values()}
+        self.weights = dict(lifted_tensors(exported).values())
         self._exported = exported
         self.contents = Contents(self.weights)
         self._captured = _capture(exported, self.contents, original=True)

@@ -27,9 +27,8 @@ def narrow(units: Units, fail: Callable[[Sequence[Units]], Sequence[bool]]) -> U
             return units
         reach *= 2
     for trim in (lambda run, n: run[n:], lambda run, n: run[:-n]):
-        step = len(window) // 2
-        while step:
-            if len(window) > step + 1 and fail([trim(window, step)])[0]:
+        step = 1 << len(window).bit_length()
+        while step := step // 2:
+            if len(window) > step and fail([trim(window, step)])[0]:
                 window = trim(window, step)
-            step //= 2
     return window

@@ -23,7 +23,7 @@ _STATELESS = (
 class _Tap(fx.Interpreter):
     """Runs a prepared module, and shows `see` each tensor in place of its observer."""
 
-    def __init__(self, prepared: fx.GraphModule, see: Callable[[fx.Node, Any, Any], None]) -> None:
+    def __init__(self, prepared: fx.GraphModule, see: Callable[[fx.Node, Any, Any], Any]) -> None:
         super().__init__(prepared)
         self._see = see
 

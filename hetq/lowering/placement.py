@@ -11,7 +11,7 @@ from hetq.backends.registry import Adapter
 from hetq.lowering.model import FloatModel
 from hetq.lowering.regions import cut
 from hetq.lowering.values import Answer, Region, Rejection
-from hetq.plan import PORTABLE, Plan, Target
+from hetq.plan import PORTABLE, Plan
 
 _NOWHERE = ""
 """Where a unit goes when even portable kernels fail on it. No target has this name."""
@@ -44,7 +44,7 @@ class Partition:
 
 
 Answerer = Callable[[Sequence[Region]], Mapping[Region, Answer]]
-"""Answers for every region; or, if some that do not keep their rejects are not settled, for those."""
+"""Need not answer for the regions that keep their rejects while another is unsettled."""
 
 
 def settle(

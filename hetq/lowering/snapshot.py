@@ -91,7 +91,7 @@ class Snapshot:
         return _index(self.stash)[0]
 
     def contents(self, extra: Mapping[str, Any] = {}) -> Contents:
-        return Contents({**self.stash[1], **extra})
+        return Contents({**self.stash[1], **extra}, self.stash[1])
 
 
 def weights_of(program: Program, extra: Iterable[Weight] = ()) -> Iterator[Weight]:

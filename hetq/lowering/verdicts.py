@@ -51,7 +51,7 @@ def read_verdicts(
             worst = min(left, key=lambda node: (not preserved(node), _weight(node)))
             said = words.get((origin_of(worst), base(worst)))
             reason = repairs.get(unit) or _reason(worst, backend, said)
-            if ops.family(model.steps[unit][0].base) != base(worst) and len(pieces[unit]) > 1:
+            if ops.family(model.operator(unit)) != base(worst) and len(pieces[unit]) > 1:
                 reason = f"it decomposes into {base(worst)} among others, and {reason}"
             taken = [_weight(node) for node in pieces[unit] if node not in left]
             if preserved(worst):

@@ -171,7 +171,7 @@ class Workers(Executor):
             task.future.set_exception(error)
             return
         task.future.add_done_callback(
-            lambda future: future.cancelled() and process.events.put(task)
+            lambda future: process.events.put(task) if future.cancelled() else None
         )
         deadline, stopping = None, False
         while True:

@@ -14,11 +14,15 @@ class _Unkeyable(Exception):
     """A symbolic or a constant value, for which torch must really run the op."""
 
 
-def layout(value: Any) -> Hashable:
+def _is_static(value: Any) -> bool:
+    return value.constant is None and not value._has_symbolic_sizes_strides
+
+
+def layout(value: Any) -> Any:
     """All that an op can tell of an argument."""
     kind = type(value)
     if kind is FakeTensor:
-        if value.constant is not None or value._has_symbolic_sizes_strides:
+        if not _is_static(value):
             raise _Unkeyable
         return value.shape, value.stride(), value.dtype, value.storage_offset()
     if isinstance(value, (list, tuple)):
@@ -43,12 +47,7 @@ def signature(op: Any, args: Any, kwargs: Any) -> Hashable | None:
 def remember(key: Hashable | None, value: Any) -> None:
     if len(_known) > _MOST:
         _known.clear()
-    if (
-        key
-        and type(value) is FakeTensor
-        and value.constant is None
-        and not value._has_symbolic_sizes_strides
-    ):
+    if key and type(value) is FakeTensor and _is_static(value):
         _known[key] = layout(value)
 
 
@@ -57,9 +56,8 @@ def recall(key: Any, mode: FakeTensorMode, candidate: Any = None) -> FakeTensor 
     if (known := _known.get(key)) is None:
         return None
     fits = type(candidate) is FakeTensor and candidate.fake_mode is mode
-    if fits and candidate.constant is None and not candidate._has_symbolic_sizes_strides:
-        if layout(candidate) == known:
-            return candidate
+    if fits and _is_static(candidate) and layout(candidate) == known:
+        return candidate
     if key[0].is_view or known[3]:
         return None  # it must share its input's storage
     return empty(mode, *known[:3])

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.value_ranges import ValueRanges
 
 
-def example_size(env: ShapeEnv, symbol: sympy.Symbol) -> int | None:
+def example_size(env: Any, symbol: sympy.Symbol) -> int | None:
     example = env.backed_var_to_val.get(symbol)
     return None if example is None else int(example)
 

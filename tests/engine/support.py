@@ -135,9 +135,8 @@ class Counting(Executor):
         return shared_workers().submit(job)
 
 
-def stock(module, example, data, quantizer, partitioner):
-    """ExecuTorch's own flow. Returns the quantized module and the lowered program."""
-    from executorch.exir import to_edge_transform_and_lower
+def stock_quantized(module, example, data, quantizer):
+    """By torchao's own flow."""
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     prepared = prepare_pt2e(
@@ -146,6 +145,11 @@ def stock(module, example, data, quantizer, partitioner):
     with torch.no_grad():
         for sample in data:
             prepared(*sample)
-    converted = convert_pt2e(prepared)
-    exported = torch.export.export(converted, example)
-    return converted, to_edge_transform_and_lower(exported, partitioner=[partitioner])
+    return convert_pt2e(prepared)
+
+
+def stock_pte(quantized, example, partitioner):
+    from executorch.exir import to_edge_transform_and_lower
+
+    exported = torch.export.export(quantized, example)
+    return to_edge_transform_and_lower(exported, partitioner=[partitioner]).to_executorch().buffer

@@ -7,7 +7,18 @@ import sys
 import pytest
 import torch
 from executorch.exir._serialize._program import deserialize_pte_binary
-from support import Net, cnn, kinds, on_runtime, plan, samples, sqnr, stock, transformer
+from support import (
+    Net,
+    cnn,
+    kinds,
+    on_runtime,
+    plan,
+    samples,
+    sqnr,
+    stock_pte,
+    stock_quantized,
+    transformer,
+)
 from torch import nn
 
 import hetq
@@ -69,8 +80,8 @@ def test_a_one_target_plan_is_the_stock_flow(make, target):
     module, example = make()
     data = samples(example, 16)
     backend = registry.adapter(Target(**plan()["targets"][target])).create()
-    simulated, lowered = stock(module, example, data, backend.quantizer(), backend.partitioner())
-    theirs = lowered.to_executorch().buffer
+    simulated = stock_quantized(module, example, data, backend.quantizer())
+    theirs = stock_pte(simulated, example, backend.partitioner())
     with hetq.open((module, example), data, plan(target)) as project:
         result = project.verify()
     run = on_runtime(theirs) if target == "cpu" else lambda *sample: [simulated(*sample)]
@@ -114,10 +125,10 @@ def test_a_rejected_op_moves_to_the_default_and_is_quantized_for_it():
     wide = Net(
         lambda m, x: m.c(m.b(m.a(x))),
         a=nn.Conv2d(2, 4, 1),
-        b=nn.Conv2d(4, 4, (70, 1)),
+        b=nn.Conv2d(4, 4, 65),
         c=nn.Conv2d(4, 2, 1),
     )
-    with hetq.open((wide, (torch.randn(1, 2, 72, 4),)), plan=plan(u55=["a", "b", "c"])) as project:
+    with hetq.open((wide, (torch.randn(1, 2, 66, 66),)), plan=plan(u55=["a", "b", "c"])) as project:
         predicted, result = project.predict(), project.verify()
     moved = result.nodes["conv2d_1"]
     assert (moved.requested, moved.actual, moved.qparams.dtype) == ("u55", "cpu", "int8")
@@ -152,7 +163,7 @@ def test_keywords_integers_nesting_dynamic_shapes_and_state_survive(other):
     shapes = {"ids": {0: batch, 1: length}, "shift": {0: batch, 1: length}}
     program = torch.export.export(module, (ids,), {"shift": shift}, dynamic_shapes=shapes)
     before = copy.deepcopy(program.state_dict), str(program.graph)
-    data = [sample(rows, 5) for rows in (2, 3, 6, 4)]
+    data = [sample(rows, 5) for rows in (2, 3, 6, 4) * 8]
     with hetq.open(program, data, plan(**{other: ["b"]})) as project:
         result = project.verify()
     torch.testing.assert_close(program.state_dict, before[0], rtol=0, atol=0)

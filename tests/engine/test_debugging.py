@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import Net, cnn, kinds, plan, samples, stock, transformer
+from support import Net, cnn, kinds, plan, samples, stock_quantized, transformer
 from torch import nn
 
 import hetq
@@ -120,13 +120,11 @@ def test_the_plans_own_floor_counts():
 
 
 def test_a_kernel_that_refuses_its_input_is_named():
-    module = Net(
-        lambda m, x: m.f(x) + torch.linalg.vector_norm(x.to(torch.complex64)), f=nn.Conv2d(2, 2, 1)
-    )
-    with hetq.open((module, (torch.randn(1, 2, 4, 4),)), plan=plan("float")) as project:
+    module = Net(lambda m, x: torch.gather(m.f(x), 1, (x > 0).int()) + 1, f=nn.Linear(2, 2))
+    with hetq.open((module, (torch.randn(3, 2),)), plan=plan("float")) as project:
         worst = project.verify().findings[0]
-    assert worst.kind == "will-not-run"
-    assert set(worst.nodes) <= {"to", "linalg_vector_norm"}
+    assert (worst.kind, worst.nodes) == ("will-not-run", ("gather",))
+    assert "int64" in worst.detail
 
 
 def test_what_splits_a_region_is_named_and_each_fallback_has_a_reason():
@@ -146,23 +144,23 @@ def test_an_island_offers_to_join_its_neighbour():
         assert len(project.lower().delegates) == 1
 
 
-def test_a_model_quantized_for_one_backend_is_explained_on_another():
+@pytest.mark.parametrize(
+    ("quantized_for", "target", "reason"),
+    [("xnnpack", "cpu", None), ("tosa", "cpu", "bias"), ("xnnpack", "tosa", "quantiz")],
+)
+def test_a_model_that_is_quantized_already_is_shown_and_explained(quantized_for, target, reason):
     module, example = cnn()
-    module.head = nn.Sequential(nn.Sigmoid(), module.head)
-    xnnpack, arm = (registry.adapter(Target(backend=name)).create() for name in ("xnnpack", "tosa"))
-    quantized, _ = stock(module, example, samples(example), arm.quantizer(), arm.partitioner())
-    program = torch.export.export(quantized, example)
-    with hetq.open(program, plan=plan("cpu")) as project:
+    backend = registry.adapter(Target(backend=quantized_for)).create()
+    quantized = stock_quantized(module, example, samples(example), backend.quantizer())
+    with hetq.open(torch.export.export(quantized, example), plan=plan(target)) as project:
         result = project.verify()
         assert any(node.qparams and node.qparams.axis == 0 for node in project.graph.ops)
-    assert result.nodes["conv2d"].qparams.dtype == "int8"
-    assert result.nodes["conv2d"].actual == "cpu"
+    conv = result.nodes["conv2d"]
+    assert conv.qparams.dtype == "int8"
     assert "no-data" not in kinds(result)
-    quantized, _ = stock(
-        module, example, samples(example), xnnpack.quantizer(), xnnpack.partitioner()
-    )
-    with hetq.open(torch.export.export(quantized, example), plan=plan("tosa")) as project:
-        result = project.lower()
-    assert result.nodes["conv2d"].actual == "portable"
-    assert "quantiz" in result.nodes["conv2d"].reason
-    assert {"quantized-on-portable", "dangling-qdq"} <= set(kinds(result))
+    if reason is None:
+        assert (conv.actual, len(result.delegates), result.ok) == ("cpu", 1, True)
+    else:
+        assert conv.actual == "portable"
+        assert reason in conv.reason
+        assert "dangling-qdq" in kinds(result)

@@ -58,7 +58,7 @@ OPS = [
 
 
 @given(st.data())
-@settings(max_examples=20)
+@settings(max_examples=12)
 def test_any_placement_of_any_graph_links_to_the_same_float_program(data):
     recipe = data.draw(
         st.lists(

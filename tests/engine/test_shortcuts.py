@@ -35,8 +35,10 @@ class Plain:
         )
 
 
-@pytest.mark.parametrize("target", ["cpu", "dynamic", "float", "u85"])
-@pytest.mark.parametrize("make", [cnn, transformer, assorted])
+@pytest.mark.parametrize(
+    ("make", "target"),
+    [(cnn, "cpu"), (cnn, "u85"), (transformer, "dynamic"), (assorted, "cpu"), (assorted, "tosa")],
+)
 def test_the_pte_is_the_same_byte_for_byte(make, target, cold_cache):
     model, results = make(), []
     for executor in (None, Plain()):

@@ -12,15 +12,13 @@ from hetq.result import Finding
 _FUSES_INTO = dict.fromkeys(ops.BATCH_NORMS, ops.CONVOLUTIONS) | dict.fromkeys(
     ops.CLAMPS, ops.CONVOLUTIONS | ops.BATCH_NORMS | {"linear"}
 )
-_MACS_PER_BYTE = 1
-"""A region that does less than this for each byte that crosses its boundaries is an island."""
 _ISLAND_OPS = 4
 _MANY_DELEGATES = 3
 
 
 def fused_patterns(now: Situation) -> Iterator[Finding]:
     def base(name: str) -> str:
-        return now.model.steps[now.model.owners[name]][0].base
+        return now.model.operator(now.model.owners[name])
 
     for boundary in now.boundaries:
         first, second = now.model.owners[boundary.tensor], boundary.consumers[0]
@@ -63,9 +61,9 @@ def islands(now: Situation) -> Iterator[Finding]:
     for part in now.partition.parts:
         units = part.region.units
         chosen = part.target != now.plan.default and now.requested[units[0]] == part.target
-        if chosen and len(units) <= _ISLAND_OPS and id(part) in before:
-            if sum(now.graph.nodes[u].macs for u in units) < _MACS_PER_BYTE * traffic[id(part)]:
-                groups[part.target, before[id(part)]].append(units)
+        small = chosen and len(units) <= _ISLAND_OPS and id(part) in before
+        if small and sum(now.graph.nodes[unit].macs for unit in units) < traffic[id(part)]:
+            groups[part.target, before[id(part)]].append(units)
     for (target, neighbour), found in groups.items():
         nodes = tuple(unit for units in found for unit in units)
         yield Finding(
@@ -88,7 +86,7 @@ def split_regions(now: Situation) -> Iterator[Finding]:
             gaps[target].append(unit)
     for target, nodes in gaps.items():
         if delegates[target] >= _MANY_DELEGATES:
-            kinds = Counter(now.model.steps[unit][0].base for unit in nodes).most_common(4)
+            kinds = Counter(now.model.operator(unit) for unit in nodes).most_common(4)
             yield Finding(
                 "warning",
                 "split-region",

@@ -40,7 +40,7 @@ def _dequantized(edge: Program, step: Step) -> bool:
 
 def quantized_on_portable(now: Situation) -> Iterator[Finding]:
     names = {
-        step.origin: None
+        step.origin or "": None
         for edge in _edges(now)
         for step in edge.steps
         if step.op != DELEGATE
@@ -73,6 +73,7 @@ def dangling_qdq(now: Situation) -> Iterator[Finding]:
             "warning",
             "dangling-qdq",
             nodes,
-            f"{count(len(steps), 'q/dq op')} next to {naming(now.graph, nodes)} went into no delegate. "
-            "They run on portable kernels, so the runtime must link the quantized kernel library.",
+            f"{count(len(steps), 'q/dq op')} next to {naming(now.graph, nodes)} went into no "
+            "delegate. They run on portable kernels, so the runtime must link the quantized "
+            "kernel library.",
         )

@@ -33,8 +33,8 @@ def _later(original: Callable[..., Any], module: fx.GraphModule) -> Any:
     ):
         return original(module)
     if isinstance(codegen := module.graph._codegen, _PyTreeCodeGen):
-        module._in_spec = codegen.pytree_info.in_spec  # type: ignore[assignment]
-        module._out_spec = codegen.pytree_info.out_spec  # type: ignore[assignment]
+        module._in_spec = codegen.pytree_info.in_spec
+        module._out_spec = codegen.pytree_info.out_spec
     for name in _GENERATED:
         vars(module).pop(name, None)
         setattr(type(module), name, _OnDemand(module, name))

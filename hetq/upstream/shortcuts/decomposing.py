@@ -22,8 +22,8 @@ from hetq.ir.capture import Capture
 from hetq.ir.materialize import Materializer
 from hetq.ir.program import GETITEM, Program, Ref, Step, Weight, leaves, map_leaves
 from hetq.ir.tensors import Contents
-from hetq.upstream.patching import wrapped
 from hetq.upstream import inference
+from hetq.upstream.patching import wrapped
 
 aten = torch.ops.aten
 _REWRITTEN_BY_TRACING = {aten.detach.default, aten.alias.default, aten.lift_fresh_copy.default}
@@ -55,7 +55,9 @@ def _decompose(
         return original(program, table)
 
     for node in graph.nodes:
-        if node.op == "call_function" and "from_node" not in node.meta:
+        if node.target is operator.getitem:
+            node.meta["from_node"] = node.args[0].meta["from_node"]
+        elif node.op == "call_function" and "from_node" not in node.meta:
             node.meta["from_node"] = [NodeSource(node, "decompose", NodeSourceAction.CREATE)]
     with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
         for node, key in changing.items():
@@ -136,13 +138,12 @@ def _paste(graph: fx.Graph, node: fx.Node, recipe: Any) -> None:
         for step in recipe.steps:
             args, kwargs = map_leaves((step.args, step.kwargs), Ref, lambda ref: made[ref.name])
             piece = made[step.name] = graph.call_function(ops.resolve(step.op), args, kwargs)
-            piece.meta = {
-                **node.meta,
-                "val": inference.infer(piece.target, *_values((args, kwargs)), mode),
-            }
+            values, named = _values((args, kwargs))
+            piece.meta = {**node.meta, "val": inference.infer(piece.target, values, named, mode)}
     results = [made[output.name] for output in recipe.outputs]
     if isinstance(node.meta["val"], (tuple, list)):
-        for item in list(node.users):
+        items: list[Any] = list(node.users)
+        for item in items:
             item.replace_all_uses_with(results[item.args[1]])
             graph.erase_node(item)
     else:

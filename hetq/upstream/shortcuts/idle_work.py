@@ -15,8 +15,8 @@ from executorch.exir.program import _program
 from executorch.exir.tracer import _default_decomposition_table
 from torch import fx
 from torch._export.passes import replace_view_ops_with_view_copy_ops_pass as view_ops
-from torch.fx.passes.infra.pass_base import PassResult
 from torch.export import ExportedProgram
+from torch.fx.passes.infra.pass_base import PassResult
 from torchao.quantization.pt2e import HistogramObserver
 
 from hetq.upstream.patching import wrapped

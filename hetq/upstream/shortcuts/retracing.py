@@ -13,8 +13,8 @@ from executorch.exir.pass_base import ProxyValue, _ExportPassBase
 from torch import fx
 
 from hetq.ir.program import map_leaves
-from hetq.upstream.patching import wrapped
 from hetq.upstream import inference
+from hetq.upstream.patching import wrapped
 
 _data, _node = operator.attrgetter("data"), operator.attrgetter("node")
 
@@ -23,9 +23,9 @@ def _run_node(original: Callable[..., Any], interpreter: Any, node: fx.Node) -> 
     """Leaves formatting the node, and making it torch's current one, until an op needs them."""
     interpreter.node = node
     interpreter.callback.hetq_interpreter = interpreter
-    if node.op != "call_function" or isinstance(node.target, torch._ops.HigherOrderOperator):
-        if node.op != "placeholder":
-            return original(interpreter, node)
+    nested = isinstance(node.target, torch._ops.HigherOrderOperator)
+    if nested or node.op not in ("call_function", "placeholder"):
+        return original(interpreter, node)
     args, kwargs = interpreter.fetch_args_kwargs_from_env(node)
     return getattr(interpreter, node.op)(node.target, args, kwargs)
 
