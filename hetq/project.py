@@ -23,6 +23,7 @@ from hetq.inputs import Data, DataSource, Model, ModelSource, load_data, load_mo
 from hetq.ir.describe import describe
 from hetq.lowering.cache import Cache, cache_folder
 from hetq.lowering.engine import Engine
+from hetq.lowering.linking import hand_off
 from hetq.lowering.model import SourceModel
 from hetq.lowering.placement import Partition
 from hetq.lowering.prepared import Prepared
@@ -214,9 +215,8 @@ class Project:
         confirmed = self._confirm(now, work)
         if not (result := self._result(now, confirmed)).ok:
             return result
-        linked = replace(
-            confirmed, partition=engine.hand_off(confirmed.partition, work), state="verified"
-        )
+        partition, handoffs = hand_off(engine, now.plan, confirmed.partition, work)
+        linked = replace(confirmed, partition=partition, state="verified", linked=handoffs)
         found = Verifier(engine, confirmed, linked, self._evaluation(now), work).verify()
         if now is not self._now:
             raise Superseded("The plan or the data changed before this work was done.")
@@ -356,9 +356,17 @@ class Project:
                 name for name, seen in self._preview(now, nodes).items() if seen.taken == len(nodes)
             ]
 
-        model = self._engine(now).model
+        engine = self._engine(now)
         situation = Situation(
-            self.graph, model, now.plan, now.requested, partition, state, self._remembered, takers
+            self.graph,
+            engine.model,
+            now.plan,
+            now.requested,
+            partition,
+            state,
+            self._remembered,
+            takers,
+            engine.stats,
         )
         if state == "confirmed" and now is self._now:
             self._shown = situation
@@ -381,6 +389,7 @@ class Project:
             situation.delegates,
             situation.boundaries,
             findings.find(situation, [*more, *said]),
+            situation.quantized_io,
         )
 
     def _simulate(self, node: str | None) -> Any:

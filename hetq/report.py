@@ -3,14 +3,12 @@
 from dataclasses import asdict
 from typing import Any
 
-from hetq.graph.model import QParams
 from hetq.result import Result
 
 VERSION = 1
 
 
 def report(result: Result) -> dict[str, Any]:
-    accuracy = result.accuracy
     return {
         "version": VERSION,
         "ok": result.ok,
@@ -25,12 +23,17 @@ def report(result: Result) -> dict[str, Any]:
                 "actual": node.actual,
                 "reason": node.reason,
                 "delegate": node.delegate,
-                "qparams": _qparams(node.qparams),
+                "qparams": _plain(node.qparams),
             }
             for node in result.nodes.values()
         ],
         "delegates": [
-            {"target": delegate.target, "nodes": list(delegate.nodes), "bytes": delegate.nbytes}
+            {
+                "target": delegate.target,
+                "nodes": list(delegate.nodes),
+                "bytes": delegate.nbytes,
+                "rescales": list(map(_plain, delegate.rescales)),
+            }
             for delegate in result.delegates
         ],
         "boundaries": [
@@ -40,12 +43,16 @@ def report(result: Result) -> dict[str, Any]:
                 "to": boundary.destination,
                 "kind": boundary.kind,
                 "bytes": boundary.nbytes,
-                "from_qparams": _qparams(boundary.source_qparams),
-                "to_qparams": _qparams(boundary.destination_qparams),
+                "from_qparams": _plain(boundary.source_qparams),
+                "to_qparams": _plain(boundary.destination_qparams),
+                "converted_by": list(boundary.converted_by),
+                "estimated_added_db": boundary.added_db,
+                "estimated_clipped": boundary.clipped,
             }
             for boundary in result.boundaries
         ],
-        "accuracy": accuracy and {**asdict(accuracy), "outputs_db": list(accuracy.outputs_db)},
+        "quantized_io": {name: _plain(grid) for name, grid in result.quantized_io.items()},
+        "accuracy": _plain(result.accuracy),
         "findings": [
             {
                 "severity": finding.severity,
@@ -62,11 +69,7 @@ def report(result: Result) -> dict[str, Any]:
     }
 
 
-def _qparams(qparams: QParams | None) -> dict[str, Any] | None:
-    if qparams is None:
+def _plain(value: Any) -> dict[str, Any] | None:
+    if value is None:
         return None
-    return {
-        **asdict(qparams),
-        "scales": list(qparams.scales),
-        "zero_points": list(qparams.zero_points),
-    }
+    return {key: list(v) if isinstance(v, tuple) else v for key, v in asdict(value).items()}

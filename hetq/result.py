@@ -37,11 +37,31 @@ class Placement:
 
 
 @dataclass(frozen=True, slots=True)
+class Rescale:
+    """An integer rescale inside a delegate: `(in - input_zero) * multiplier >> shift + output_zero`."""
+
+    node: str
+    """The user's op that it serves."""
+    input_dtype: str
+    output_dtype: str
+    scales: tuple[float, ...]
+    """One, or one for each channel."""
+    multipliers: tuple[int, ...]
+    shifts: tuple[int, ...]
+    input_zero_point: int
+    output_zero_point: int
+    kind: str
+    """`accumulator`, `widen`, `narrow`, `requantize`, `body-input` or `body-output`."""
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
 class Delegate:
     target: str
     nodes: tuple[str, ...]
     nbytes: int | None = None
     """The size of the compiled bytes and weights, once lowered."""
+    rescales: tuple[Rescale, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +78,12 @@ class Boundary:
     """Per inference, at the example's size."""
     source_qparams: QParams | None = None
     destination_qparams: QParams | None = None
+    converted_by: tuple[str, ...] = ()
+    """Who runs the conversions, once lowered: targets, or `"portable"`. Empty if there is none."""
+    added_db: float | None = None
+    """The SQNR of the rounding that the boundary adds, estimated from the calibration histogram."""
+    clipped: float | None = None
+    """The share of values outside the destination's range, estimated in the same way."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +166,8 @@ class Result:
     boundaries: tuple[Boundary, ...]
     findings: tuple[Finding, ...]
     """Worst first."""
+    quantized_io: Mapping[str, QParams] = field(default_factory=dict)
+    """The program's integer inputs and outputs, by the names that they have in the graph."""
     accuracy: Accuracy | None = None
     pte: bytes | None = field(default=None, repr=False)
     """The program, once it is verified and only if it is `ok`."""

@@ -10,6 +10,7 @@ import torch
 
 from hetq.analysis.sqnr import Divergence, Power
 from hetq.backends.registry import Adapter
+from hetq.graph.model import QParams
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Program
 from hetq.ir.tensors import Contents
@@ -94,6 +95,7 @@ class Measure:
     samples: Stash
     positions: Sequence[int]
     labels: Mapping[int, torch.Tensor]
+    ends: Mapping[str, QParams]
     timeout: float
     check: bool = False
     portable_too: bool = True
@@ -118,11 +120,15 @@ class Measure:
         else:
             compiled = runtime.method_of(model, linked[1])
         reference = Calls(model, model.program, Interpreter(snapshot.contents()))
-        tally = Tally()
+        names = [name for name in model.program.inputs if name not in model.state]
+        returned = model.program.outputs[len(model.writes) :]
+        grids, tally = [self.ends.get(getattr(out, "name", "")) for out in returned], Tally()
         for call, position in enumerate(self.positions):
             if segmented:
                 segmented.checking = self.check and call < CHECKED_SAMPLES
-            wanted, got = reference(self.samples[position]), compiled(self.samples[position])
+            sample = self.samples[position]
+            given = [_quantized(v, self.ends.get(n)) for n, v in zip(names, sample, strict=True)]
+            wanted, got = reference(sample), list(map(_dequantized, compiled(given), grids))
             tally += _compare(wanted, got, self.labels.get(position))
         return tally + Tally(miscompiled=segmented.miscompiled() if segmented else {})
 
@@ -149,6 +155,17 @@ class Trial:
         except Exception as error:
             return _failed(error)
         return Tally(miscompiled=segmented.miscompiled())
+
+
+def _quantized(value: Any, grid: QParams | None) -> Any:
+    if grid is None:
+        return value
+    integers = (value / grid.scales[0]).round() + grid.zero_points[0]
+    return integers.clamp(grid.qmin, grid.qmax).to(getattr(torch, grid.dtype))
+
+
+def _dequantized(value: Any, grid: QParams | None) -> Any:
+    return value if grid is None else (value.float() - grid.zero_points[0]) * grid.scales[0]
 
 
 def _compare(wanted: Sequence[Any], got: Sequence[Any], labels: torch.Tensor | None) -> Tally:

@@ -1,20 +1,19 @@
 """A partition in the user's terms: where each of their ops runs, and what passes between them."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-
+from hetq.analysis.boundaries import boundaries
 from hetq.graph.model import Graph, QParams
-from hetq.ir.program import Spec
-from hetq.lowering.handoff import plan_handoffs, same_grid
+from hetq.ir.program import Compiled, Ref
+from hetq.lowering.calibration import Stats
+from hetq.lowering.handoff import Handoffs, plan_handoffs
 from hetq.lowering.model import FloatModel
 from hetq.lowering.placement import Move, Part, Partition
 from hetq.lowering.regions import cut
-from hetq.lowering.values import Handoff
 from hetq.plan import PORTABLE, Plan
-from hetq.result import Boundary, BoundaryKind, Delegate, Placement, State
+from hetq.result import Boundary, Delegate, Placement, State
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,9 @@ class Situation:
     """By adapter, the output qparams that earlier lowerings found. They fill in a prediction."""
     takers: Callable[[Collection[str]], list[str]]
     """The plan's targets that are known to take all of these ops."""
+    stats: Mapping[str, Stats]
+    linked: Handoffs | None = None
+    """The hand-offs that the parts have been given, once verified."""
 
     @cached_property
     def part_of(self) -> Mapping[str, Part]:
@@ -62,13 +64,13 @@ class Situation:
         return part.target if part and unit not in part.answer.verdicts.rejected else PORTABLE
 
     @cached_property
-    def calls(self) -> list[tuple[int, str, tuple[str, ...], int | None]]:
-        """For each delegate in running order: its part's number, its step, its units and size."""
-        calls: list[tuple[int, str, tuple[str, ...], int | None]] = []
+    def calls(self) -> list[tuple[int, str, tuple[str, ...], Compiled | None]]:
+        """For each delegate in running order: its part's number, its step, its units and its code."""
+        calls: list[tuple[int, str, tuple[str, ...], Compiled | None]] = []
         for number, part in enumerate(self.partition.parts):
             if lowered := part.answer.lowered:
                 for call, units in lowered.delegates.items():
-                    calls.append((number, call, units, lowered.edge.by_name[call].args[0].nbytes))
+                    calls.append((number, call, units, lowered.edge.by_name[call].args[0]))
             elif part.region.adapter.kind.name != PORTABLE:
                 calls += [(number, "", units, None) for units in self._likely_delegates(part)]
         return calls
@@ -93,9 +95,9 @@ class Situation:
                     for name in self.followers.get(unit, ())
                     if name in owners
                 ),
-                nbytes,
+                *((compiled.nbytes, compiled.rescales) if compiled else ()),
             )
-            for number, _, units, nbytes in self.calls
+            for number, _, units, compiled in self.calls
         )
 
     @cached_property
@@ -116,12 +118,12 @@ class Situation:
                 self._reason(name, unit, actual),
                 self.state != "predicted" or bool(lowered),
                 home.get(unit) if name in self.model.owners else None,
-                self._output_qparams(part, name),
+                self.output_qparams(part, name),
                 lowered.input_qparams.get(name, {}) if lowered else {},
             )
         return placements
 
-    def _output_qparams(self, part: Part | None, name: str) -> QParams | None:
+    def output_qparams(self, part: Part | None, name: str) -> QParams | None:
         if part is None:
             return None
         if part.answer.lowered:
@@ -140,65 +142,26 @@ class Situation:
 
     @cached_property
     def boundaries(self) -> tuple[Boundary, ...]:
-        return tuple(self._boundaries())
+        return tuple(boundaries(self))
 
-    def _boundaries(self) -> Iterator[Boundary]:
-        program, units = self.model.program, self.model.units
-        integers = self._integer_tensors()
-        for part in self.partition.parts:
-            readers: dict[str, dict[str, None]] = {}
-            for unit in part.region.units:
-                if any(self.part_of.get(source) is not part for source in self.model.reads[unit]):
-                    for step in self.model.steps[unit]:
-                        for name in step.reads:
-                            if self.part_of.get(units.get(name, ""), part) is not part:
-                                readers.setdefault(name, {})[step.origin or unit] = None
-            for name, consumers in readers.items():
-                if isinstance(spec := program.values[name], Spec):
-                    source, tensor = self.part_of[units[name]], program.by_name[name].origin or name
-                    given = self._output_qparams(source, tensor)
-                    taken = self._taken_as(part, name, tensor, next(iter(consumers)))
-                    kind: BoundaryKind = "float" if spec.dtype.is_floating_point else "direct"
-                    dtype = spec.dtype
-                    types = [
-                        self._activations(source, units[name]),
-                        self._activations(part, *consumers),
-                    ]
-                    if given and taken and (integers is None or name in integers):
-                        kind = "direct" if same_grid(given, taken) else "requantize"
-                        dtype = getattr(torch, given.dtype)
-                    elif integers is None and kind == "float" and types[0] and types[1]:
-                        kind = "direct" if types[0] == types[1] else "requantize"
-                        dtype = getattr(torch, types[0])
-                    nbytes = program.numel(spec) * dtype.itemsize
-                    yield Boundary(
-                        tensor,
-                        source.target,
-                        part.target,
-                        tuple(consumers),
-                        kind,
-                        nbytes,
-                        given,
-                        taken,
-                    )
-
-    def _activations(self, part: Part, *names: str) -> str | None:
-        """The integer type that these ops are expected to have, before they are lowered."""
-        adapter, floats = part.region.adapter, {*part.region.spared, *part.answer.verdicts.rejected}
-        return None if floats.intersection(names) else adapter.kind.activations.get(adapter.scheme)
-
-    def _taken_as(self, part: Part, name: str, tensor: str, consumer: str) -> QParams | None:
-        if part.answer.lowered:
-            return part.answer.lowered.input_qparams.get(consumer, {}).get(name)
-        return self._output_qparams(part, tensor)
-
-    def _integer_tensors(self) -> set[str] | None:
-        """The tensors that pass as integers, or None until every region has been lowered."""
+    @cached_property
+    def handoffs(self) -> Handoffs | None:
+        """None until every region has been lowered."""
         parts = self.partition.parts
-        lowered = [part.answer.lowered for part in parts if part.answer.lowered]
-        if len(lowered) < len(parts):
-            return None
-        handoffs: list[Handoff] = [part.region.handoff for part in parts]
-        if self.state != "verified":
-            handoffs = plan_handoffs(lowered, self.model.program.returned)
-        return {tensor for handoff in handoffs for tensor in handoff.gives}
+        if self.linked or not all(part.answer.lowered for part in parts):
+            return self.linked
+        return plan_handoffs(self.model, self.plan, parts)
+
+    @property
+    def quantized_io(self) -> dict[str, QParams]:
+        ends, program = self.handoffs.ends if self.handoffs else {}, self.model.program
+        inputs = (node.name for node in self.graph.nodes.values() if node.kind == "input")
+        given = zip(
+            inputs, (name for name in program.inputs if name not in self.model.state), strict=False
+        )
+        outputs = (node.name for node in self.graph.nodes.values() if node.kind == "output")
+        returned = (
+            out.name for out in program.outputs[len(self.model.writes) :] if isinstance(out, Ref)
+        )
+        pairs = (*given, *zip(outputs, returned, strict=False))
+        return {shown: ends[name] for shown, name in pairs if name in ends}

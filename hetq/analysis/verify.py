@@ -41,7 +41,8 @@ class Verification:
     findings: tuple[Finding, ...]
 
 
-def link(engine: Engine, parts: Sequence[Part], stage: Stage) -> Linked:
+def link(engine: Engine, now: Situation, stage: Stage) -> Linked:
+    parts = now.partition.parts
     lowered = [part.answer.lowered for part in parts if part.answer.lowered]
     programs = ((one.edge if stage == "edge" else one.quantized, one.gives) for one in lowered)
     adapters = {
@@ -50,7 +51,12 @@ def link(engine: Engine, parts: Sequence[Part], stage: Stage) -> Linked:
         for call in one.delegates
     }
     extra = tuple(one.contents for one in lowered)
-    return Linked(engine.prepared.snapshot, splice(engine.model, programs), extra, adapters)
+    return Linked(
+        engine.prepared.snapshot,
+        splice(engine.model, programs, now.linked.ends if now.linked else {}),
+        extra,
+        adapters,
+    )
 
 
 def simulate(
@@ -59,7 +65,7 @@ def simulate(
     parts = now.partition.parts
     key = engine.key("simulate", [part.region for part in parts], data.samples.digest, node)
     if (found := engine.cache.get(key)) is None:
-        job = Simulate(link(engine, parts, "quantized"), data.samples, node)
+        job = Simulate(link(engine, now, "quantized"), data.samples, node)
         [found] = intact(engine.scheduler.run({key: job}, work, "verifying"), "simulating")
         engine.cache.put(key, found)
     return found
@@ -115,12 +121,14 @@ class Verifier:
         return positions[: max(CHECKED_SAMPLES, int(_REFERENCE_MACS / max(slow, 1)))]
 
     def _run(self) -> tuple[bytes | None, Tally]:
-        linked = link(self._engine, self._linked.partition.parts, "edge")
+        linked = link(self._engine, self._linked, "edge")
         positions, data, whole = self._positions(), self._data, self._evidence == "runtime"
+
+        ends = self._linked.linked.ends if self._linked.linked else {}
 
         def measure(source: Any, chunk: Sequence[int], **options: bool) -> Measure:
             labels = {n: data.labels[n] for n in chunk} if data.labels else {}
-            return Measure(source, data.samples, chunk, labels, self._timeout, **options)
+            return Measure(source, data.samples, chunk, labels, ends, self._timeout, **options)
 
         # State passes from call to call, so such a model cannot be run in shares.
         size = len(positions) if self._engine.model.state else -(-len(positions) // 2)

@@ -21,6 +21,8 @@ class ArmBackend(Backend):
     }
     activations = {"int8": "int8", "a16w8": "int16"}
     runs_on = "reference"
+    takes_any_grid = True
+    quantizes_bodies = True
     takes_moves_alone = False
 
     @classmethod
@@ -44,7 +46,7 @@ class ArmBackend(Backend):
     def logging_to(self, log: Log) -> AbstractContextManager[None]:
         from hetq.upstream.arm import listening
 
-        return listening(log.rejections, log.runnable)
+        return listening(log.rejections, log.runnable, log.rescales)
 
     def explain(self, said: str, op: str) -> str | None:
         if "BaseTOSASupportList" in said:
@@ -92,7 +94,7 @@ class Tosa(ArmBackend):
     def compile_spec(self) -> Any:
         from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 
-        return TosaCompileSpec("TOSA-1.0+INT+int16" if self.scheme == "a16w8" else "TOSA-1.0+INT")
+        return TosaCompileSpec("TOSA-1.0+INT+cf" + "+int16" * (self.scheme == "a16w8"))
 
     def partitioner(self) -> Any:
         from executorch.backends.arm.tosa.partitioner import TOSAPartitioner

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from torch import Tensor, fx
     from torchao.quantization.pt2e.quantizer import Quantizer
 
+    from hetq.result import Rescale
+
 
 class BackendOptions(BaseModel):
     """The base of a backend's options. The GUI makes its form from the fields."""
@@ -43,6 +45,8 @@ class Log:
     """Nodes that the partitioner turned down, each with its words."""
     runnable: dict[bytes, bytes] = field(default_factory=dict)
     """For compiled bytes that the host cannot run, an earlier form of them that it can."""
+    rescales: dict[bytes, tuple[Rescale, ...]] = field(default_factory=dict)
+    """For compiled bytes, the rescales that the backend put in them."""
 
 
 class Backend(ABC):
@@ -69,6 +73,10 @@ class Backend(ABC):
     """What a user should know before relying on it."""
     takes_float: ClassVar[bool] = False
     """Whether it can run an op that is not quantized."""
+    takes_any_grid: ClassVar[bool] = False
+    """Whether an input may have any scale and zero point, so that a producer's can be adopted."""
+    quantizes_bodies: ClassVar[bool] = False
+    """Whether its quantizer is to see the bodies of `cond` and `while_loop` too."""
     takes_moves_alone: ClassVar[bool] = True
     """Whether it makes a delegate of ops that only reshape."""
 

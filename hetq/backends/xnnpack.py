@@ -24,6 +24,7 @@ class Xnnpack(Backend):
     activations = {"int8": "int8"}
     runs_on = "runtime"
     takes_float = True
+    takes_any_grid = True
 
     def quantizer(self) -> Any:
         if self.scheme == "none":

@@ -29,6 +29,12 @@ class QParams:
     def dynamic(self) -> bool:
         return not self.scales
 
+    @property
+    def range(self) -> tuple[float, float]:
+        """The lowest and the highest real that the first scale can stand for."""
+        scale, zero_point = self.scales[0], self.zero_points[0]
+        return scale * (self.qmin - zero_point), scale * (self.qmax - zero_point)
+
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
@@ -72,6 +78,8 @@ class Node:
     """Set on q/dq nodes."""
     delegate: int | None = None
     """In the Edge graph, the index in `Result.delegates` of the delegate that holds the node."""
+    bodies: tuple[tuple[str, "Graph"], ...] = ()
+    """A control flow op's sub-graphs, as (role, graph). They are placed with it, as one op."""
 
     @property
     def module(self) -> str:

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 from hetq.graph.model import Graph, Node, NodeKind, Tensor
 from hetq.ir import ops
 from hetq.ir.program import Compiled, Program, Ref, Spec, Step, Weight, leaves
+
+_ROLES = {"cond": ("true", "false"), "while_loop": ("condition", "body")}
 
 
 def describe(
@@ -36,6 +39,7 @@ def _nodes(program: Program, user: Graph | None, delegates: Mapping[str, int]) -
 
 def _node(program: Program, step: Step) -> Node:
     kind: NodeKind = "op"
+    bodies = (replace(body, symbols=program.symbols) for body in step.find(Program))
     if step.base in ops.QDQ:
         kind = "quantize" if step.base in ops.QUANTIZE else "dequantize"
     return Node(
@@ -55,6 +59,9 @@ def _node(program: Program, step: Step) -> Node:
         macs(program, step),
         step.origin,
         step.qparams,
+        bodies=tuple(
+            zip(_ROLES.get(step.base, repeat("body")), map(describe, bodies), strict=False)
+        ),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hetq.ir import ops
-from hetq.ir.program import Program, Ref, Step, Weight, map_leaves
+from hetq.ir.program import Program, Ref, Step, Weight, leaves, map_leaves
 from hetq.ir.tensors import Contents
 
 
@@ -36,7 +36,7 @@ class Interpreter:
         return tuple(map_leaves(program.outputs, (Ref, Weight), argument))
 
     def call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return (_EAGER.get(step.op) or ops.resolve(step.op))(*args, **kwargs)
+        return (EAGER.get(step.op) or ops.resolve(step.op))(*args, **kwargs)
 
 
 class Watcher(Interpreter):
@@ -53,12 +53,12 @@ class Watcher(Interpreter):
 
 
 def _while_loop(test: Any, body: Any, carried: Sequence[Any], extra: Sequence[Any]) -> Any:
-    while test(*carried, *extra)[0]:
+    while next(leaves(test(*carried, *extra))):
         carried = body(*carried, *extra)
     return tuple(carried)
 
 
-_EAGER: dict[str, Callable[..., Any]] = {
+EAGER: dict[str, Callable[..., Any]] = {
     # A tensor that crossed a boundary is contiguous, so strides may differ from those traced.
     "aten.view.default": torch.reshape,
     "aten._unsafe_view.default": torch.reshape,

@@ -60,6 +60,7 @@ class Compiled:
     key: str
     body: Program
     nbytes: int
+    rescales: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)

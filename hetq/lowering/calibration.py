@@ -72,9 +72,12 @@ class Stats:
         return np.diff(np.interp(np.linspace(low, high, BINS + 1), edges, below))
 
     @property
+    def centres(self) -> np.ndarray:
+        return self.low + (np.arange(BINS) + 0.5) * (self.high - self.low) / BINS
+
+    @property
     def rms(self) -> float:
-        centres = self.low + (np.arange(BINS) + 0.5) * (self.high - self.low) / BINS
-        return float(np.sqrt(centres**2 @ self.counts / max(self.counts.sum(), 1)))
+        return float(np.sqrt(self.centres**2 @ self.counts / max(self.counts.sum(), 1)))
 
     def histogram(self, bins: int = 128) -> Histogram:
         return Histogram(self.low, self.high, tuple(self.counts.reshape(bins, -1).sum(1).tolist()))
@@ -113,7 +116,10 @@ class Calibrate:
         wanted = {name for name, value in program.values.items() if is_float(value)} - set(same)
         wanted -= {step.name for step in program.steps if _folds_away(program, step)}
 
+        wanted |= {step.reads[0] for step in program.steps if step.base == "cond"}
+
         def observe(name: str, value: Any) -> None:
+            value = torch.as_tensor(value) if name in wanted else value
             if name in wanted and value.numel():
                 stats[name] = Stats.of(value, stats.get(name))
 

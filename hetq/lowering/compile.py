@@ -5,7 +5,6 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
@@ -24,9 +23,9 @@ from hetq.lowering import observers
 from hetq.lowering.cache import key_of
 from hetq.lowering.calibration import call_order
 from hetq.lowering.guards import narrow_averages
-from hetq.lowering.handoff import with_handoff
 from hetq.lowering.jobs import Lower
 from hetq.lowering.model import FloatModel
+from hetq.lowering.ports import adopt_grids, output_names, with_handoff
 from hetq.lowering.quantize import quantize
 from hetq.lowering.runtime import has_kernel
 from hetq.lowering.snapshot import float_values
@@ -122,7 +121,7 @@ def _lower(job: Lower) -> Answer:
     lowered = Lowered(
         quantized,
         edge,
-        source.returned,
+        output_names(source.returned, region.handoff),
         _delegates(edge, model, region.units, verdicts),
         *_qparams(quantized, source),
         repairs,
@@ -147,7 +146,10 @@ def _quantize(
         calls = (samples[position] for position in call_order(model, samples))
         return float_values(model, contents, list(source.inputs), calls)
 
-    calibrate = partial(observers.calibrate, region=source, stats=stats, inputs=inputs)
+    def calibrate(prepared: fx.GraphModule) -> None:
+        observers.calibrate(prepared, source, stats, inputs)
+        adopt_grids(prepared, source, job.region.handoff)
+
     return quantize(source, contents, backend, spared, narrow_averages(source, stats), calibrate)
 
 
@@ -166,7 +168,8 @@ def _capture_edge(
         body = Capture(contents).exported(module.original_module)
         contents.added[name := f"{key}/{len(contents.added)}"] = code
         weights = code.named_data.buffers if code.named_data else ()
-        return Compiled(name, body, len(code.processed) + sum(map(len, weights)))
+        size = len(code.processed) + sum(map(len, weights))
+        return Compiled(name, body, size, log.rescales.get(code.processed, ()))
 
     edge = Capture(contents, foreign=compiled).exported(exported)
     return replace(edge.with_inputs(list(quantized.inputs)), symbols=quantized.symbols)

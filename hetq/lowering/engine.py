@@ -12,15 +12,14 @@ from hetq.inputs import Sample
 from hetq.lowering.cache import Cache, key_of
 from hetq.lowering.calibration import Calibrate, Stats, combine
 from hetq.lowering.guards import float_ops
-from hetq.lowering.handoff import is_exposed, plan_handoffs, with_handoff
 from hetq.lowering.jobs import Lower
 from hetq.lowering.narrowing import narrow
-from hetq.lowering.placement import Part, Partition, settle
+from hetq.lowering.placement import Partition, settle
 from hetq.lowering.prepared import Prepared
 from hetq.lowering.probes import structure
 from hetq.lowering.scheduler import ALWAYS, Flight, Scheduler, Work, intact
 from hetq.lowering.snapshot import Stash
-from hetq.lowering.values import Answer, Handoff, Region, Rejection, Verdicts
+from hetq.lowering.values import Answer, Region, Rejection, Verdicts
 from hetq.lowering.workers import WorkerLost
 from hetq.plan import Plan
 from hetq.result import Histogram, Preview
@@ -58,6 +57,10 @@ class Engine:
     @property
     def guards(self) -> Mapping[str, str]:
         return self.calibration.guards if self.calibration else self.prepared.static_guards
+
+    @property
+    def stats(self) -> Mapping[str, Stats]:
+        return self.calibration.stats if self.calibration else {}
 
     def key(self, *parts: object) -> str:
         return key_of(
@@ -137,46 +140,6 @@ class Engine:
             }
         return partition
 
-    def hand_off(self, partition: Partition, work: Work) -> Partition:
-        """The partition with integers passing between regions wherever they can.
-
-        A region whose q/dq steps are inside its delegates is lowered again without them. That is
-        left until now so that an edit never has to wait for the neighbours of what it changed.
-        """
-        parts = partition.parts
-        lowered = [part.answer.lowered for part in parts if part.answer.lowered]
-        floats = list(self.model.program.returned)
-        while True:
-            handoffs = plan_handoffs(lowered, floats)
-            again = {
-                index: replace(parts[index].region, handoff=handoff)
-                for index, handoff in enumerate(handoffs)
-                if not is_exposed(lowered[index], handoff)
-            }
-            answers = self.lower(list(again.values()), work, "linking")
-            refused = [
-                region.handoff
-                for index, region in again.items()
-                if not (redone := answers[region].lowered)
-                or redone.kernelless
-                or list(redone.delegates.values()) != list(lowered[index].delegates.values())
-            ]
-            if not refused:
-                break
-            floats += [tensor for h in refused for tensor in (*dict(h.takes), *h.gives)]
-
-        def linked(index: int, handoff: Handoff) -> Part:
-            part, one = parts[index], lowered[index]
-            if index in again:
-                return Part(part.target, again[index], answers[again[index]])
-            quantized, edge = (
-                with_handoff(p, one.gives, handoff) for p in (one.quantized, one.edge)
-            )
-            answer = replace(part.answer, lowered=replace(one, quantized=quantized, edge=edge))
-            return Part(part.target, replace(part.region, handoff=handoff), answer)
-
-        return replace(partition, parts=tuple(map(linked, range(len(parts)), handoffs)))
-
     def preview(self, adapter: Adapter, nodes: Collection[str]) -> Preview:
         owners, probes = self.model.owners, self.prepared.probes
         chosen = {owners[name] for name in nodes if name in owners}
@@ -196,7 +159,7 @@ class Engine:
         return Preview(len(nodes) - len(rejected) - unknown, unknown, rejected)
 
     def histogram(self, node: str) -> Histogram | None:
-        stats = self.calibration.stats if self.calibration else {}
+        stats = self.stats
         steps = self.model.steps.get(self.model.owners.get(node, ""), ())
         names = [step.name for step in reversed(steps) if step.origin == node] or [node]
         return next((stats[name].histogram() for name in names if name in stats), None)

@@ -32,8 +32,10 @@ def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats])
     """The reason, by unit."""
     program = model.program
     found = {
-        "it is control flow, whose bodies are not quantized": (
-            step.name for step in program.steps if any(step.find(Program))
+        "the calibration data takes only one of its branches": (
+            step.name
+            for step in program.steps
+            if step.base == "cond" and (test := stats.get(step.reads[0])) and test.low == test.high
         ),
         "it computes exact whole numbers in float": _exact(program),
         "it handles a mask or sentinel value that would swamp an integer range": _sentinels(
@@ -44,7 +46,9 @@ def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats])
         model.units[name]: reason
         for reason, names in found.items()
         for name in names
-        if any(is_float(program.values[n]) for n in (name, *program.by_name[name].reads))
+        if any(
+            map(is_float, leaves([program.values[n] for n in (name, *program.by_name[name].reads)]))
+        )
     }
 
 

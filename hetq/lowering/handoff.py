@@ -1,101 +1,97 @@
-"""Passing integers between regions, where each would otherwise convert to float and back."""
+"""Which tensors pass between regions as integers, and on which grid."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-
-import torch
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 from hetq.graph.model import QParams
-from hetq.ir.program import Program, Ref, Step
+from hetq.lowering.model import FloatModel
+from hetq.lowering.placement import Part
+from hetq.lowering.ports import given_as, same_grid, taken_as
 from hetq.lowering.values import Handoff, Lowered
+from hetq.plan import Plan
 
 
-def taken_as(program: Program, tensor: str) -> QParams | None:
-    """The qparams that an input is quantized to, if nothing reads it in any other way."""
-    uses = {_static(step, "quantize_per_tensor") for step in program.users[tensor]}
-    return uses.pop() if len(uses) == 1 and tensor not in program.returned else None
+@dataclass(frozen=True)
+class Handoffs:
+    parts: Sequence[Handoff]
+    ends: Mapping[str, QParams]
+    """The model's own inputs and outputs that are integers."""
 
 
-def given_as(program: Program, position: int) -> QParams | None:
-    """The qparams that an output is dequantized from."""
-    step = program.by_name.get(getattr(program.outputs[position], "name", ""))
-    return _static(step, "dequantize_per_tensor") if step else None
+def plan_handoffs(
+    model: FloatModel, plan: Plan, parts: Sequence[Part], refused: Collection[str] = ()
+) -> Handoffs:
+    """The cheapest hand-offs that are right. Every part has been lowered with float at its ends."""
+    lowered = [part.answer.lowered for part in parts if part.answer.lowered]
 
+    def mode(tensor: str) -> str:
+        step = model.program.by_name.get(tensor)
+        return plan.boundaries.get(step.origin or "", plan.handoff) if step else "requantize"
 
-def _static(step: Step, base: str) -> QParams | None:
-    return step.qparams if step.base == base and step.op.endswith(".default") else None
-
-
-def same_grid(one: QParams, other: QParams) -> bool:
-    return replace(one, qmin=other.qmin) == other and abs(one.qmin - other.qmin) <= 1
-
-
-def plan_handoffs(regions: Sequence[Lowered], kept_float: Sequence[str]) -> list[Handoff]:
-    """A tensor passes as integers if it is made so, and every region that reads it quantizes it."""
-    given = {
-        tensor: qparams
-        for region in regions
+    grids = {
+        tensor: grid
+        for region in lowered
         for position, tensor in enumerate(region.gives)
-        if tensor not in kept_float and (qparams := given_as(region.quantized, position))
+        if tensor not in refused and (grid := given_as(region.quantized, position))
     }
-    for region in regions:
-        for tensor in region.quantized.inputs:
-            if tensor in given and not taken_as(region.quantized, tensor):
-                del given[tensor]
-    return [
-        Handoff(
-            tuple((tensor, given[tensor]) for tensor in region.quantized.inputs if tensor in given),
-            tuple(tensor for tensor in region.gives if tensor in given),
-        )
-        for region in regions
+    ends = _ends(model, lowered, grids, refused) if plan.quantized_io else {}
+    grids |= ends
+    takes = [
+        {
+            tensor: grids[tensor]
+            for tensor in region.quantized.inputs
+            if tensor in grids and mode(tensor) != "float" and taken_as(region.quantized, tensor)
+        }
+        for region in lowered
     ]
-
-
-def is_exposed(region: Lowered, handoff: Handoff) -> bool:
-    """Whether the q/dq steps to remove are all outside the delegates, and none is to be added."""
-    edge = region.edge
-    return all(given_as(edge, region.gives.index(tensor)) for tensor in handoff.gives) and all(
-        (own := taken_as(edge, tensor)) and same_grid(own, given) for tensor, given in handoff.takes
+    as_integers = set(ends).union(*takes)
+    written = {getattr(out, "name", None) for out in model.program.outputs[: len(model.writes)]}
+    as_floats = written | set(model.program.returned) - set(ends)
+    for region, taken in zip(lowered, takes, strict=True):
+        as_floats |= region.quantized.inputs.keys() - taken
+    return Handoffs(
+        [
+            Handoff(
+                tuple(taken.items()),
+                tuple(t for t, grid in taken.items() if _adopts(part, region, t, grid, mode(t))),
+                tuple(tensor for tensor in region.gives if tensor in as_integers),
+                tuple(tensor for tensor in region.gives if tensor in as_integers - as_floats),
+            )
+            for part, region, taken in zip(parts, lowered, takes, strict=True)
+        ],
+        ends,
     )
 
 
-def with_handoff(program: Program, outputs: Sequence[str], handoff: Handoff) -> Program:
-    """The program with integer inputs and outputs. `outputs` names its outputs' tensors."""
-    if handoff == Handoff():
-        return program
-    inputs, added = dict(program.inputs), []
-    moved: dict[str, str] = {}
-    for tensor, given in handoff.takes:
-        inputs[tensor] = replace(inputs[tensor], dtype=getattr(torch, given.dtype))
-        own = taken_as(program, tensor)
-        if own and same_grid(own, given):
-            moved |= {step.name: tensor for step in program.users[tensor]}
-        else:
-            added.append(_dequantize(program, tensor, given))
-            moved[tensor] = added[-1].name
-    steps = [step.mapped(Ref, lambda ref: _moved(ref, moved)) for step in program.steps]
-    by_name = {step.name: step for step in steps}
-    results = [
-        by_name[output.name].args[0] if tensor in handoff.gives else output
-        for tensor, output in zip(outputs, program.outputs, strict=True)
-    ]
-    return replace(program, inputs=inputs, steps=(*added, *steps)).returning(results)
+def _ends(
+    model: FloatModel,
+    lowered: Sequence[Lowered],
+    grids: Mapping[str, QParams],
+    refused: Collection[str],
+) -> dict[str, QParams]:
+    program = model.program
+    returned = (getattr(output, "name", "") for output in program.outputs[len(model.writes) :])
+    ends = {tensor: grids[tensor] for tensor in returned if tensor in grids}
+    for name in program.inputs.keys() - {*model.state, *model.writes, *program.returned, *refused}:
+        wanted = [taken_as(r.quantized, name) for r in lowered if name in r.quantized.inputs]
+        if wanted and wanted[0] and all(wanted):
+            ends[name] = wanted[0]
+    return ends
 
 
-def _moved(ref: Ref, moved: Mapping[str, str]) -> Ref:
-    return Ref(moved.get(ref.name, ref.name))
-
-
-def _dequantize(program: Program, tensor: str, given: QParams) -> Step:
-    """With the quantize step that follows, it is one rescale."""
-    quantize = program.users[tensor][0]
-    grid = (given.scales[0], given.zero_points[0], given.qmin, given.qmax)
-    return replace(
-        quantize,
-        name=f"{tensor}_rescale",
-        op=quantize.op.replace(".quantize_per", ".dequantize_per"),
-        args=(Ref(tensor), *grid, getattr(torch, given.dtype)),
-        kwargs={},
-        value=program.inputs[tensor],
-        qparams=given,
-    )
+def _adopts(part: Part, region: Lowered, tensor: str, given: QParams, mode: str) -> bool:
+    """Whether the region should be quantized again, with the producer's grid for this input."""
+    own = taken_as(region.quantized, tensor)
+    assert own
+    if same_grid(own, given) or mode == "requantize" or not part.region.adapter.kind.takes_any_grid:
+        return False
+    if own.dtype != given.dtype or (own.zero_points == (0,) and given.zero_points != (0,)):
+        return False
+    # The values lie on the producer's grid already, so adopting it loses nothing. But a grid that
+    # other tensors share has to hold those too.
+    uses = Counter(s.qparams for s in region.quantized.steps if s.base == "quantize_per_tensor")
+    alone = uses[own] == len(region.quantized.users[tensor])
+    (low, high), (own_low, own_high) = given.range, own.range
+    covers = low <= 0.99 * own_low and high >= 0.99 * own_high
+    return mode == "direct" or alone or (covers and given.scales[0] <= 1.05 * own.scales[0])

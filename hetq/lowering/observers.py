@@ -9,8 +9,10 @@ import torch
 from torch import fx
 from torchao.quantization import pt2e
 
+from hetq.ir.interpret import EAGER
 from hetq.ir.origin import origins
 from hetq.ir.program import Program
+from hetq.lowering.bodies import has_observed_bodies
 from hetq.lowering.calibration import BINS, Stats, fingerprint, merged
 
 _STATELESS = (
@@ -28,6 +30,8 @@ class _Tap(fx.Interpreter):
         self._see = see
 
     def run_node(self, node: fx.Node) -> Any:
+        if eager := EAGER.get(f"higher_order.{getattr(node.target, '__name__', '')}"):
+            return eager(*self.fetch_args_kwargs_from_env(node)[0])
         if node.op != "call_module":
             return super().run_node(node)
         value = self.env[node.all_input_nodes[0]]
@@ -72,7 +76,7 @@ def calibrate(
         else:
             for constant in seen:
                 observer(constant)
-    if replayed:
+    if replayed or has_observed_bodies(prepared):
         tap = _Tap(prepared, lambda _, observer, value: observer in replayed and observer(value))
         for sample in inputs():
             tap.run(*sample)

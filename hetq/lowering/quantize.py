@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import fx
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer, SharedQuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
@@ -16,6 +16,7 @@ from hetq.ir.materialize import Materializer
 from hetq.ir.origin import origin_of, origins
 from hetq.ir.program import Program, Step, Weight
 from hetq.ir.tensors import Contents
+from hetq.lowering.bodies import convert_with_bodies, prepare_bodies
 from hetq.lowering.worker import checkpoint
 
 
@@ -98,10 +99,11 @@ def quantize(
     rewrites = {origin_of(node) or "": what for node, what in backend.rewrite(module)}
     sparing = _Sparing(quantizer, spared, narrow)
     prepared = prepare_pt2e(module, sparing)
+    bodies = prepare_bodies(prepared, quantizer, spared) if backend.quantizes_bodies else []
     checkpoint()
     calibrate(prepared)
     checkpoint()
-    converted = convert_pt2e(prepared)
+    converted = convert_with_bodies(prepared, bodies)
     repairs = backend.repair(converted)
     marked = origins(converted.graph)
     program = _named(Capture(contents).module(converted), region)

@@ -16,6 +16,8 @@ from hetq.lowering.model import FloatModel
 
 @cache
 def has_kernel(op: str) -> bool:
+    if op == "higher_order.while_loop":
+        return False  # the emitter has no instructions for it
     if not op.startswith("edge.") or op.split(".")[2] in (
         "sym_size",
         "view_copy",

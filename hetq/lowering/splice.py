@@ -1,24 +1,37 @@
 """Joining lowered regions into one program, without tracing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
+from hetq.graph.model import QParams
 from hetq.ir.program import Program, Ref, Spec, Step, map_leaves
 from hetq.lowering.model import FloatModel
+from hetq.lowering.ports import integer_name
 
 
 def step_name(part: int, name: str) -> str:
     return f"r{part}_{name}"
 
 
-def splice(model: FloatModel, parts: Iterable[tuple[Program, Sequence[str]]]) -> Program:
+def splice(
+    model: FloatModel,
+    parts: Iterable[tuple[Program, Sequence[str]]],
+    ends: Mapping[str, QParams] = {},
+) -> Program:
     """Each part is a region's program, with the names of the model's tensors that it returns.
 
-    A tensor that no part makes, as its op could not be lowered, is left empty.
+    A tensor that no part makes, as its op could not be lowered, is left empty. The model's
+    inputs and outputs in `ends` are integers.
     """
     whole = model.program
-    held = {name: Ref(name) for name in whole.inputs}
-    values, steps = dict(whole.inputs), list[Step]()
+    inputs = {
+        name: replace(value, dtype=getattr(torch, ends[name].dtype)) if name in ends else value
+        for name, value in whole.inputs.items()
+    }
+    held = {integer_name(name) if name in ends else name: Ref(name) for name in inputs}
+    values, steps = dict(inputs), list[Step]()
 
     def contiguous(ref: Ref) -> Ref:
         """Regions are compiled for contiguous inputs, whatever made them."""
@@ -41,5 +54,9 @@ def splice(model: FloatModel, parts: Iterable[tuple[Program, Sequence[str]]]) ->
             steps.append(replace(step, name=name))
         results = map_leaves(program.outputs, Ref, lambda ref, local=local: local[ref.name])  # type: ignore[misc]
         held.update(zip(tensors, results, strict=True))
-    outputs = map_leaves(whole.outputs, Ref, lambda ref: held.get(ref.name, ()))
-    return Program(whole.inputs, tuple(steps), outputs, whole.symbols)
+    written, returned = whole.outputs[: len(model.writes)], whole.outputs[len(model.writes) :]
+    returned = map_leaves(
+        returned, Ref, lambda r: Ref(integer_name(r.name)) if r.name in ends else r
+    )
+    outputs = map_leaves((*written, *returned), Ref, lambda ref: held.get(ref.name, ()))
+    return Program(inputs, tuple(steps), outputs, whole.symbols)

@@ -16,7 +16,11 @@ class Handoff:
     """The tensors that a region takes and gives as integers, and not as floats."""
 
     takes: tuple[tuple[str, QParams], ...] = ()
+    adopts: tuple[str, ...] = ()
+    """Of those that it takes, the ones whose grid replaces its own choice."""
     gives: tuple[str, ...] = ()
+    only_as_integers: tuple[str, ...] = ()
+    """Of those that it gives, the ones that nothing needs in float."""
 
 
 @dataclass(frozen=True)

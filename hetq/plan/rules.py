@@ -16,6 +16,10 @@ def requested_targets(plan: Plan, graph: Graph) -> dict[str, str]:
             targets.update(dict.fromkeys(matches(rule, graph), rule.target))
         except InputError as error:
             raise InputError(f"rules[{index}] of the plan: {error}") from None
+    try:
+        _nodes(plan.boundaries, graph)
+    except InputError as error:
+        raise InputError(f"boundaries of the plan: {error}") from None
     return targets
 
 

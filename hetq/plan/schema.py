@@ -11,6 +11,9 @@ PORTABLE = "portable"
 """Where an op runs when no target takes it: ExecuTorch's own CPU kernels."""
 
 
+HandoffMode = Literal["auto", "direct", "requantize", "float"]
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
@@ -63,6 +66,12 @@ class Plan(_Strict):
     default: str
     """The target of ops that no rule matches, and of ops that their own target rejects."""
     rules: tuple[Rule, ...] = ()
+    handoff: HandoffMode = "auto"
+    """How tensors pass between regions. `auto` takes the cheapest way that loses nothing."""
+    boundaries: dict[str, HandoffMode] = {}
+    """The hand-off of single tensors, by the ATen node that makes each."""
+    quantized_io: bool = False
+    """Whether the program itself takes and returns integers, where its first and last ops do."""
     require: Require = Require()
 
     @model_validator(mode="after")

@@ -8,12 +8,15 @@ from executorch.backends.arm.ethosu.backend import EthosUBackend
 from executorch.exir.backend.utils import WhyNoPartitionReporter
 from torch import fx
 
+from hetq.upstream.arm_rescales import recording
 from hetq.upstream.patching import wrapped
 
 
 @contextmanager
-def listening(rejections: list[tuple[fx.Node, str]], tosa: dict[bytes, bytes]) -> Iterator[None]:
-    """Records why nodes are rejected, and the TOSA behind each of Vela's command streams."""
+def listening(
+    rejections: list[tuple[fx.Node, str]], tosa: dict[bytes, bytes], rescales: dict[bytes, Any]
+) -> Iterator[None]:
+    """Records why nodes are rejected, and the TOSA and the rescales behind compiled bytes."""
 
     def reject(original: Any, reporter: Any, node: fx.Node, reason: str) -> None:
         rejections.append((node, reason))
@@ -22,9 +25,11 @@ def listening(rejections: list[tuple[fx.Node, str]], tosa: dict[bytes, bytes]) -
     def vela(original: Any, flatbuffer: bytes, compile_spec: Any) -> Any:
         result = original(flatbuffer, compile_spec)
         tosa[result.processed_bytes] = flatbuffer
+        rescales[result.processed_bytes] = rescales[flatbuffer]
         return result
 
     with (
+        recording(rescales),
         wrapped(WhyNoPartitionReporter, "report_reject", reject),
         wrapped(EthosUBackend, "_compile_tosa_flatbuffer", vela),
     ):

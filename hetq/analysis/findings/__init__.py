@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from hetq.analysis.findings import cuts, fallbacks, leftovers
+from hetq.analysis.findings import cuts, fallbacks, leftovers, rescales
 from hetq.analysis.situation import Situation
 from hetq.result import Finding
 
@@ -18,6 +18,7 @@ _FINDERS = (
     cuts.islands,
     cuts.split_regions,
     cuts.mismatched_qparams,
+    rescales.lossy,
 )
 _ORDER = {"error": 0, "warning": 1, "info": 2}
 

@@ -1,0 +1,25 @@
+"""ExecuTorch's own flow, against which hetq is timed: XNNPACK int8 on the whole model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+from executorch.exir import to_edge_transform_and_lower
+from torch.export import ExportedProgram
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+import executorch.kernels.quantized  # noqa: F401  # isort: skip
+
+
+def edit(program: ExportedProgram, samples: Sequence[tuple[Any, ...]]) -> Any:
+    """All that one change of placement costs: prepare, calibrate, convert, export and lower."""
+    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
+    quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
+    prepared = prepare_pt2e(program.module(check_guards=False), quantizer)
+    with torch.no_grad():
+        for sample in samples:
+            prepared(*sample)
+    exported = torch.export.export(convert_pt2e(prepared), samples[0])
+    return to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])

@@ -1,0 +1,128 @@
+"""The tensors that pass from one region to another, and what that costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from hetq.graph.model import QParams
+from hetq.ir import ops
+from hetq.ir.program import Spec
+from hetq.lowering.calibration import Stats
+from hetq.lowering.placement import Part
+from hetq.lowering.ports import given_as, integer_name, same_grid, taken_as
+from hetq.lowering.values import Handoff
+from hetq.plan import PORTABLE
+from hetq.result import Boundary, BoundaryKind
+
+if TYPE_CHECKING:
+    from hetq.analysis.situation import Situation
+
+
+def boundaries(now: Situation) -> Iterator[Boundary]:
+    model = now.model
+    for number, part in enumerate(now.partition.parts):
+        readers: dict[str, dict[str, None]] = {}
+        for unit in part.region.units:
+            if any(now.part_of.get(source) is not part for source in model.reads[unit]):
+                for step in model.steps[unit]:
+                    for name in step.reads:
+                        if now.part_of.get(model.units.get(name, ""), part) is not part:
+                            readers.setdefault(name, {})[step.origin or unit] = None
+        handoff = now.handoffs.parts[number] if now.handoffs else None
+        for name, consumers in readers.items():
+            if isinstance(model.program.values[name], Spec):
+                yield _boundary(now, name, part, tuple(consumers), handoff)
+
+
+def _boundary(
+    now: Situation, name: str, part: Part, consumers: tuple[str, ...], handoff: Handoff | None
+) -> Boundary:
+    program, unit = now.model.program, now.model.units[name]
+    source, spec, tensor = (
+        now.part_of[unit],
+        program.values[name],
+        program.by_name[name].origin or name,
+    )
+    given, taken = now.output_qparams(source, tensor), now.output_qparams(part, tensor)
+    if part.answer.lowered:
+        seen = part.answer.lowered.input_qparams.get(consumers[0], {})
+        taken = seen.get(name) or seen.get(integer_name(name))
+
+    kind: BoundaryKind = "float" if spec.dtype.is_floating_point else "direct"
+    dtype = spec.dtype
+    if handoff and name in dict(handoff.takes):
+        given = dict(handoff.takes)[name]
+        taken = given if name in handoff.adopts else taken or given
+        kind, dtype = (
+            "direct" if same_grid(given, taken) else "requantize",
+            getattr(torch, given.dtype),
+        )
+    elif (
+        not handoff
+        and kind == "float"
+        and now.plan.boundaries.get(tensor, now.plan.handoff) != "float"
+    ):
+        made, wanted = _activations(source, unit), _activations(part, *consumers)
+        if made and wanted:
+            kind, dtype = "direct" if made == wanted else "requantize", getattr(torch, made)
+
+    converters = []
+    if kind == "float" and given and handoff:
+        converters.append(_dequantizer(source, name))
+    if kind != "direct" and taken and handoff:
+        converters.append(_quantizer(part, name, kind))
+    rounds = taken and not taken.dynamic and not (given and same_grid(given, taken))
+    stats = now.stats.get(name)
+    added_db, clipped = _loss(stats, taken) if stats and taken and rounds else (None, None)
+    return Boundary(
+        tensor,
+        source.target,
+        part.target,
+        consumers,
+        kind,
+        program.numel(spec) * dtype.itemsize,
+        given,
+        taken,
+        tuple(dict.fromkeys(converters)),
+        added_db,
+        clipped,
+    )
+
+
+def _activations(part: Part, *names: str) -> str | None:
+    """The integer type that these ops are expected to have, before they are lowered."""
+    adapter, floats = part.region.adapter, {*part.region.spared, *part.answer.verdicts.rejected}
+    return None if floats.intersection(names) else adapter.kind.activations.get(adapter.scheme)
+
+
+def _dequantizer(source: Part, name: str) -> str:
+    lowered = source.answer.lowered
+    exposed = (
+        lowered and name in lowered.gives and given_as(lowered.edge, lowered.gives.index(name))
+    )
+    return PORTABLE if exposed else source.target
+
+
+def _quantizer(part: Part, name: str, kind: BoundaryKind) -> str:
+    assert part.answer.lowered
+    edge = part.answer.lowered.edge
+    if integer_name(name) in edge.inputs:
+        exposed = any(user.base in ops.QDQ for user in edge.users[integer_name(name)])
+    else:  # a rescale goes into the delegate when the program is linked
+        exposed = kind == "float" and taken_as(edge, name) is not None
+    return PORTABLE if exposed else part.target
+
+
+def _loss(stats: Stats, grid: QParams) -> tuple[float, float]:
+    """The SQNR of putting the tensor on this grid, and the share that clips, from its histogram."""
+    values, shares = stats.centres, stats.counts / max(stats.counts.sum(), 1)
+    low, high = grid.range
+    excess = np.maximum(low - values, values - high)
+    clips = excess > grid.scales[0] / 2
+    noise = shares @ np.where(clips, excess**2, grid.scales[0] ** 2 / 12)
+    return 10 * math.log10(max(stats.rms**2, 1e-30) / max(noise, 1e-30)), float(shares @ clips)
