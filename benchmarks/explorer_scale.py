@@ -2,7 +2,7 @@
 
     uv run benchmarks/explorer_scale.py
 
-The app lowers in the background throughout, as it does for a user.
+Unless a row says otherwise, the app lowers in the background throughout, as it does for a user.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 from explorer_tools import HETQ, browser, exported, new_page, server
 from playwright.sync_api import Page
 
@@ -99,12 +100,12 @@ def toggle_times(page: Page, runs: int) -> list[float]:
     return times
 
 
-def drop_times(page: Page, runs: int) -> list[float]:
+def drop_times(page: Page, runs: int, target: int) -> list[float]:
     """Each drop is a new edit: another group, onto an NPU."""
     canvas, times = page.locator("canvas.graph").first, []
     for run in range(runs):
-        x, y = canvas.evaluate(_MIDDLE_BOX, 3 * run)
-        card = page.locator("[data-target]").nth(run % 2).bounding_box()
+        x, y = canvas.evaluate(_MIDDLE_BOX, run)
+        card = page.locator("[data-target]").nth(target).bounding_box()
         assert card
         page.mouse.move(x + 50, y)
         page.mouse.down()
@@ -131,9 +132,10 @@ def measure_layout(model: Path, runs: int) -> None:
         for depth, everything in (("overview", False), ("all open", True)):
             seconds = [layout_seconds(each, everything) for _ in range(runs)]
             report(f"Layout of {len(graph.ops):,} ops, {depth}{title}", seconds, "s")
+    gc.unfreeze()
 
 
-def measure_gestures(page: Page, runs: int) -> None:
+def measure_gestures(page: Page, _: psutil.Process, runs: int) -> None:
     canvas = page.locator("canvas.graph").first
     report("Open a group, from the overview", toggle_times(page, runs), "ms")
     page.keyboard.press("e")
@@ -148,11 +150,20 @@ def measure_gestures(page: Page, runs: int) -> None:
     )
 
 
-def measure_drops(page: Page, runs: int) -> None:
-    report("Drop to painted prediction, overview", drop_times(page, runs), "ms")
-    page.keyboard.press("e")
-    settle(page)
-    report("Drop to painted prediction, all open", drop_times(page, runs), "ms")
+def measure_drops(page: Page, process: psutil.Process, runs: int) -> None:
+    """With the workers paused, the page has the cores that it would on a larger machine."""
+    for title, key in (("overview", "0"), ("all open", "e")):
+        page.keyboard.press(key)
+        settle(page)
+        report(f"Drop to painted prediction, {title}", drop_times(page, runs, 0), "ms")
+        workers = process.children()
+        try:
+            for worker in workers:
+                worker.suspend()
+            report("The same, workers paused", drop_times(page, runs, 1), "ms")
+        finally:
+            for worker in workers:
+                worker.resume()
 
 
 def main() -> None:
@@ -169,11 +180,15 @@ def main() -> None:
     ):
         if part in options.parts:
             model = exported("deep_transformer", options.folder, layers)
-            with browser() as chromium, new_page(chromium) as page, server(HETQ, model) as (url, _):
+            with (
+                browser() as chromium,
+                new_page(chromium) as page,
+                server(HETQ, model) as (url, process),
+            ):
                 page.goto(url)
                 page.locator("[data-hetq-state=predicted], [data-hetq-state=confirmed]").wait_for()
                 page.wait_for_timeout(20_000)  # The workers are importing ExecuTorch.
-                measure(page, options.runs)
+                measure(page, process, options.runs)
 
 
 if __name__ == "__main__":

@@ -39,6 +39,7 @@ export function listen(viewport, root, report) {
     const targetAt = ({ x, y }) =>
       document.elementFromPoint(x, y)?.closest("[data-target]")?.dataset.target ?? null;
     let target = null;
+    hover(null);
     report({ do: "grab", id });
     root.classList.add("carrying");
     return {

@@ -5,7 +5,7 @@ import { CanvasPen, SvgPen } from "./pens.js";
 
 /** What a fitted graph leaves free: the pane's bar, and the wires that wrap between columns. */
 const MARGIN = { top: 76, side: 22, bottom: 34 };
-const MINIMAP = { width: 148, height: 104 };
+const MINIMAP = { width: 148, height: 104, delay: 120 };
 const LARGEST_ZOOM = 3;
 const GLIDE_MS = 220;
 
@@ -23,6 +23,7 @@ export class Viewport extends EventTarget {
   #glide = null;
   #theme = null;
   #thumbnail = null;
+  #thumbnailTimer;
 
   constructor(canvas, minimap, scene) {
     super();
@@ -109,7 +110,13 @@ export class Viewport extends EventTarget {
 
   /** Call when the scene or the theme has changed, and not only the camera. */
   refresh() {
-    this.#theme = this.#thumbnail = null;
+    this.#theme = null;
+    // The minimap draws the whole scene, so it lets the canvas go first.
+    clearTimeout(this.#thumbnailTimer);
+    this.#thumbnailTimer = setTimeout(() => {
+      this.#thumbnail = null;
+      if (!this.minimap.hidden) this.#drawMinimap(readTheme(this.canvas));
+    }, MINIMAP.delay);
     this.redraw();
   }
 

@@ -1,6 +1,7 @@
 """The part of a picture that follows the plan: colours, warnings and boundaries."""
 
 from collections import Counter, defaultdict
+from functools import lru_cache
 from typing import Any
 
 from hetq.graph.hierarchy import Item
@@ -12,6 +13,12 @@ from hetq.ui.views import View
 def is_moved(node: Placement) -> bool:
     """Whether all or part of an op runs elsewhere than it was asked to."""
     return node.actual != node.requested or bool(node.reason)
+
+
+@lru_cache(maxsize=1024)
+def _node_paint(colour: str | None, note: str | None, moved: bool, pending: bool) -> dict[str, Any]:
+    """Thousands of ops look alike, and the same object needs no comparing with what was sent."""
+    return {"colour": colour, "note": note, "moved": int(moved), "predicted": pending}
 
 
 class Painter:
@@ -40,19 +47,19 @@ class Painter:
     def paint(self, item: Item) -> dict[str, Any]:
         if item.id not in self._painted:
             paint = self._group(item) if item.children else self._node(item.start)
-            if crossings := self._crossings.get(item.id):
-                paint["boundaries"] = crossings
-            self._painted[item.id] = {key: value for key, value in paint.items() if value}
+            if item.id in self._crossings:
+                paint = paint | {"boundaries": self._crossings[item.id]}
+            self._painted[item.id] = paint
         return self._painted[item.id]
 
     def _node(self, index: int) -> dict[str, Any]:
         label, notes = self._classes[index], self._overlay.notes
-        return {
-            "colour": label and self._overlay.legend[label],
-            "note": label if notes is None else notes.get(self._view.origins[index] or ""),
-            "moved": int(self._moved[index]),
-            "predicted": self._pending[index],
-        }
+        return _node_paint(
+            label and self._overlay.legend[label],
+            label if notes is None else notes.get(self._view.origins[index] or ""),
+            self._moved[index],
+            self._pending[index],
+        )
 
     def _group(self, item: Item) -> dict[str, Any]:
         span, legend = slice(item.start, item.end), self._overlay.legend
@@ -62,7 +69,7 @@ class Painter:
         paint: dict[str, Any] = {
             "moved": sum(self._moved[span]),
             "predicted": any(self._pending[span]),
-            "mix": [(legend[label], round(count / total, 3)) for label, count in mix.items()],
+            "mix": [(legend[label], round(n / total, 3)) for label, n in mix.items()] or None,
         }
         if mix and self._overlay.ranked:
             paint["colour"] = legend[list(mix)[-1]]

@@ -1,6 +1,7 @@
 """Starts and stops the app."""
 
 import argparse
+import gc
 import socket
 import sys
 import threading
@@ -62,6 +63,8 @@ def app_parts(sources: Sources) -> dict[str, Any]:
         config.set_option(option, value)
     # A gesture passes between threads several times, and waits this long for the GIL each time.
     sys.setswitchinterval(0.001)
+    # A prediction makes several objects for each op, and would pause for the collector many times.
+    gc.set_threshold(100_000)
     studio = Studio(sources)
     uploads = TemporaryDirectory(prefix="hetq-uploads-")
 

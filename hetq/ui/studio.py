@@ -25,6 +25,7 @@ _LOWER = "lower"
 _VERIFY = "verify"
 _HEAD_START = 0.12
 """Seconds that lowering waits, so that the prediction is painted before the two compete."""
+_BURST = 0.2
 
 _log = logging.getLogger(__name__)
 
@@ -117,6 +118,7 @@ class Studio:
         self.listeners: set[Callable[[], None]] = set()
         self._lock = threading.RLock()
         self._opening: object = None
+        self._repredicting = threading.Lock()
 
     def open(self, sources: Sources) -> None:
         """Replaces the project, unless the new one cannot be opened."""
@@ -184,7 +186,7 @@ class Studio:
                 self._repredict()
             time.sleep(_HEAD_START)
             if self.now.revision == revision:
-                project.probe(self._repredict)
+                project.probe(self._verdicts_landed)
                 self._land(revision, project.lower(lambda step: self._step(revision, step)))
 
         self._start(_LOWER, lower)
@@ -203,6 +205,17 @@ class Studio:
         if _LOWER in self.now.answers:
             self._start(key, lambda project, _: work(project))
         return self.now.answers.get(key)
+
+    def _verdicts_landed(self) -> None:
+        """Verdicts come in bursts, and one new prediction serves a whole burst."""
+
+        def catch_up() -> None:
+            time.sleep(_BURST)
+            self._repredicting.release()
+            self._repredict()
+
+        if self._repredicting.acquire(blocking=False):
+            threading.Thread(target=catch_up, daemon=True).start()
 
     def _repredict(self) -> None:
         """New verdicts improve the prediction, and the previews of a drag."""
