@@ -9,16 +9,17 @@ from hetq.errors import HetqError, InputError, Superseded
 
 if TYPE_CHECKING:
     from hetq.plan import Plan
-    from hetq.project import Project, open
+    from hetq.project import Project, compose, open
     from hetq.result import Result
 
-__all__ = ["HetqError", "InputError", "Plan", "Project", "Result", "Superseded", "open"]
+__all__ = ["HetqError", "InputError", "Plan", "Project", "Result", "Superseded", "compose", "open"]
 
 # Importing torch takes seconds, which `hetq --help` and a plan's errors must not wait for.
 _LAZY = {
     "Plan": "hetq.plan",
     "Project": "hetq.project",
     "Result": "hetq.result",
+    "compose": "hetq.project",
     "open": "hetq.project",
 }
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
 
@@ -31,7 +31,19 @@ from hetq.lowering.scheduler import Work
 from hetq.lowering.workers import shared_workers
 from hetq.plan import STARTER_PLAN, Plan, PlanSource, Rule, load_plan
 from hetq.plan.rules import requested_targets, with_rules, with_selection
-from hetq.result import Finding, Histogram, NodeError, Preview, Progress, Result, State
+from hetq.result import (
+    NOT_DEPLOYABLE,
+    Finding,
+    Histogram,
+    NodeError,
+    Preview,
+    Progress,
+    Result,
+    State,
+)
+
+if TYPE_CHECKING:
+    from hetq.export.compose import Composed
 
 OnProgress = Callable[[Progress], None] | None
 
@@ -52,6 +64,12 @@ def open(
     chosen = None if plan is None else load_plan(plan)
     loaded = model if isinstance(model, Model) else load_model(model)
     return Project(loaded, data, eval_data, chosen or loaded.plan or STARTER_PLAN, executor)
+
+
+def compose(program: ModelSource, plan: PlanSource, data: DataSource | None = None) -> "Composed":
+    """`Project.compose`. The data only shows which ops must stay in float."""
+    with open(program, data, plan) as project:
+        return project.compose()
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,15 +240,29 @@ class Project:
             raise Superseded("The plan or the data changed before this work was done.")
         self._shown = linked
         result = replace(self._result(now, linked, found.findings), accuracy=found.accuracy)
-        return replace(result, pte=found.pte) if result.ok else result
+        return replace(result, pte=found.pte) if result.ok and result.deployable else result
 
     def build(self, path: str | os.PathLike[str], progress: OnProgress = None) -> Result:
         """Verifies, and writes the `.pte` only if the result is `ok`."""
         check_output(path)
         result = self.verify(progress)
+        if not result.deployable:
+            message = (
+                "A program with a target that is not deployable can be checked, but not built."
+            )
+            refusal = Finding("error", NOT_DEPLOYABLE, (), message)
+            return replace(result, findings=(refusal, *result.findings))
         if result.pte:
             write_output(path, result.pte)
         return result
+
+    def compose(self) -> "Composed":
+        """The confirmed partition, as a quantizer and partitioners for the stock pipeline."""
+        from hetq.export.compose import compose
+
+        now = self._now
+        confirmed = self._confirm(now, self._work(now, None))
+        return compose(confirmed, self._source.program, self._engine(now).stats)
 
     def view(self, stage: Stage) -> Graph | None:
         """The quantized and Edge graphs are those of the latest confirmed result."""

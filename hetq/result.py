@@ -12,6 +12,8 @@ Severity = Literal["error", "warning", "info"]
 BoundaryKind = Literal["float", "direct", "requantize"]
 Evidence = Literal["runtime", "reference", "simulated"]
 """Where a figure came from, most trustworthy first."""
+NOT_DEPLOYABLE = "not-deployable"
+"""The kind of the finding that a target is only simulated."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,6 +177,11 @@ class Result:
     @property
     def ok(self) -> bool:
         return all(finding.severity != "error" for finding in self.findings)
+
+    @property
+    def deployable(self) -> bool:
+        """False if a target is only simulated. There is then no `pte`."""
+        return all(finding.kind != NOT_DEPLOYABLE for finding in self.findings)
 
     def to_dict(self) -> dict[str, Any]:
         from hetq.report import report

@@ -20,6 +20,8 @@ from hetq.lowering.worker import checkpoint
 Run = Callable[[Sequence[Any]], Sequence[Any]]
 _RIGHT_DB = 25.0
 """Integer kernels approximate, with tables and fixed-point factors, but no worse than this."""
+_HALF_NOISE = 4e-5
+"""As a share of the signal. Kernels sum in float16, where torch sums in float32 and then rounds."""
 
 
 class _Unrounded(Interpreter):
@@ -129,6 +131,8 @@ class Segmented(Interpreter):
             )
             self._faults[call.name, position] += Power.between(wanted, got)
             rounding = Power.between(simulated[position], unrounded[position]).noise
+            if any(getattr(s.value, "dtype", None) == torch.float16 for s in body.steps):
+                rounding += _HALF_NOISE * wanted.square().sum().item()
             # A fixed-point multiplier may land one step from where float arithmetic does.
             self._expected[call.name, position] += rounding + wanted.numel() * step**2 / 8
 

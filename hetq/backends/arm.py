@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
 
-from hetq.backends.contract import Backend, BackendOptions, DelegateCode, Log
+from hetq.backends.contract import Backend, DelegateCode, Log, StaticOptions
 
 if TYPE_CHECKING:
     from torch import Tensor, fx
@@ -20,6 +20,7 @@ class ArmBackend(Backend):
         "a16w8": "16-bit activations, 8-bit weights per channel",
     }
     activations = {"int8": "int8", "a16w8": "int16"}
+    Options = StaticOptions
     runs_on = "reference"
     takes_any_grid = True
     quantizes_bodies = True
@@ -38,9 +39,9 @@ class ArmBackend(Backend):
         from executorch.backends.arm.quantizer import arm_quantizer as arm
 
         if self.scheme == "a16w8":
-            config = arm.get_symmetric_a16w8_quantization_config()
+            config = arm.get_symmetric_a16w8_quantization_config(self.options.per_channel)
         else:
-            config = arm.get_symmetric_quantization_config()
+            config = arm.get_symmetric_quantization_config(self.options.per_channel)
         return arm.TOSAQuantizer(self.compile_spec()).set_global(config)
 
     def logging_to(self, log: Log) -> AbstractContextManager[None]:
@@ -102,7 +103,7 @@ class Tosa(ArmBackend):
         return TOSAPartitioner(self.compile_spec())
 
 
-class EthosUOptions(BackendOptions):
+class EthosUOptions(StaticOptions):
     target: Literal[
         "ethos-u55-32",
         "ethos-u55-64",
@@ -142,3 +143,30 @@ class EthosU(ArmBackend):
         from executorch.backends.arm.ethosu import EthosUPartitioner
 
         return EthosUPartitioner(self.compile_spec())
+
+
+class Vgf(ArmBackend):
+    name = "vgf"
+    title = "Arm VGF"
+    runs_its_own_bytes = False
+    quantizes_bodies = False
+    note = (
+        "The .pte needs a Vulkan driver with Arm's ML extensions. "
+        "Accuracy comes from the TOSA that was converted, on Arm's reference model."
+    )
+
+    @classmethod
+    def missing(cls) -> str | None:
+        if find_spec("model_converter"):
+            return super().missing()
+        return "Arm's model converter: pip install 'hetq[vgf]'"
+
+    def compile_spec(self) -> Any:
+        from executorch.backends.arm.vgf import VgfCompileSpec
+
+        return VgfCompileSpec("TOSA-1.0+INT+int16" if self.scheme == "a16w8" else "TOSA-1.0+INT")
+
+    def partitioner(self) -> Any:
+        from executorch.backends.arm.vgf import VgfPartitioner
+
+        return VgfPartitioner(self.compile_spec())

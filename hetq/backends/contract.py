@@ -8,12 +8,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 if TYPE_CHECKING:
     from executorch.exir.backend.partitioner import Partitioner
     from torch import Tensor, fx
-    from torchao.quantization.pt2e.quantizer import Quantizer
+    from torchao.quantization.pt2e.quantizer import QuantizationSpec, Quantizer
 
     from hetq.result import Rescale
 
@@ -22,6 +22,24 @@ class BackendOptions(BaseModel):
     """The base of a backend's options. The GUI makes its form from the fields."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+class ObserverOptions(BackendOptions):
+    """With these, a target can choose its observer, whatever its quantizer."""
+
+    observer: Literal["min-max", "histogram", "percentile"] | None = None
+    """How the range of an activation is chosen. Left out, the quantizer's own way."""
+    percentile: float = Field(99.99, gt=50, le=100)
+    """Where the percentile observer clips each tail."""
+
+
+class StaticOptions(ObserverOptions):
+    """And its grids. `Backend.quantizer` must heed `per_channel`; hetq applies the rest."""
+
+    symmetric: bool = False
+    """Whether to centre the grid of every activation on zero."""
+    per_channel: bool = True
+    """Whether weights have a scale for each output channel, or else one for the tensor."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +97,10 @@ class Backend(ABC):
     """Whether its quantizer is to see the bodies of `cond` and `while_loop` too."""
     takes_moves_alone: ClassVar[bool] = True
     """Whether it makes a delegate of ops that only reshape."""
+    folds_weights: ClassVar[bool] = True
+    """Whether it wants weights as integers: `fold_quantize` of `convert_pt2e`."""
+    deployable: ClassVar[bool] = True
+    """False if no real compiler is behind it. hetq then simulates it, and writes no `.pte`."""
 
     def __init__(self, options: Any, scheme: str) -> None:
         self.options = options
@@ -97,8 +119,19 @@ class Backend(ABC):
     def partitioner(self) -> Partitioner | None:
         """None leaves the region on portable kernels."""
 
+    def adjust(self, spec: QuantizationSpec, constant: bool) -> QuantizationSpec:
+        """The spec to use for one that the quantizer gave a weight or an activation."""
+        if constant or not isinstance(self.options, ObserverOptions):
+            return spec
+        from hetq.backends.tuning import tuned
+
+        return tuned(spec, self.options)
+
     def logging_to(self, log: Log) -> AbstractContextManager[Any]:
-        """A context, entered while a region is lowered, in which the backend fills `log`."""
+        """A context, entered while a region is lowered, in which the backend fills `log`.
+
+        It needs none if its partitioner keeps a list of them, named `rejections`.
+        """
         return nullcontext()
 
     def supports(self, node: fx.Node) -> bool | None:

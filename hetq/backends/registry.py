@@ -21,6 +21,13 @@ _BUILT_IN = {
     "xnnpack": "hetq.backends.xnnpack:Xnnpack",
     "ethos-u": "hetq.backends.arm:EthosU",
     "tosa": "hetq.backends.arm:Tosa",
+    "vgf": "hetq.backends.arm:Vgf",
+    "openvino": "hetq.backends.openvino:OpenVino",
+    "vulkan": "hetq.backends.vulkan:Vulkan",
+    "coreml": "hetq.backends.coreml:CoreMl",
+    "cortex-m": "hetq.backends.cortex_m:CortexM",
+    "qnn": "hetq.backends.qnn:Qnn",
+    "described": "hetq.backends.described:Described",
     "portable": "hetq.backends.portable:Portable",
 }
 PORTABLE_TARGET = Target(backend="portable")
@@ -37,6 +44,11 @@ class BackendInfo:
     runs_on: str | None
     note: str
     missing: str | None
+    deployable: bool = True
+    quantizes: bool = False
+    """Like `compiles` and `runs`: on this machine, as it is."""
+    compiles: bool = False
+    runs: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,11 +102,15 @@ def adapters(plan: Plan) -> dict[str, Adapter]:
     return made
 
 
+def source_of(name: str) -> str:
+    """Where a backend's class is: `module:Class` or `file.py:Class`."""
+    if name not in (sources := _sources()):
+        raise InputError(f"unknown backend {name!r}. {nearest(name, sources)}")
+    return sources[name]
+
+
 def adapter(target: Target) -> Adapter:
-    sources = _sources()
-    if target.backend not in sources:
-        raise InputError(f"unknown backend {target.backend!r}. {nearest(target.backend, sources)}")
-    source = sources[target.backend]
+    source = source_of(target.backend)
     kind = _load(source)
     scheme = target.quantization or next(iter(kind.schemes))
     if scheme not in kind.schemes:
@@ -114,12 +130,22 @@ def adapter(target: Target) -> Adapter:
 def _describe(name: str, source: str) -> BackendInfo:
     try:
         kind = _load(source)
-    except InputError as error:
-        return BackendInfo(name, name, {}, {}, None, "", str(error))
-    schema = kind.Options.model_json_schema()
-    return BackendInfo(
-        name, kind.title, kind.schemes, schema, kind.runs_on, kind.note, kind.missing()
-    )
+        missing = kind.missing()
+        return BackendInfo(
+            name,
+            kind.title,
+            kind.schemes,
+            kind.Options.model_json_schema(),
+            kind.runs_on,
+            kind.note,
+            missing,
+            kind.deployable,
+            quantizes=not missing and set(kind.schemes) != {"none"},
+            compiles=not missing and kind.deployable,
+            runs=not missing and kind.runs_on is not None,
+        )
+    except Exception as error:  # one broken plug-in must not hide the others
+        return BackendInfo(name, name, {}, {}, None, "", f"a repair: {error}")
 
 
 def _sources() -> dict[str, str]:
@@ -136,9 +162,15 @@ def _load(source: str) -> type[Backend]:
     place, _, name = source.rpartition(":")
     try:
         module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
-        return getattr(module, name)
+        kind = getattr(module, name)
     except Exception as error:
         raise InputError(f"the backend {source} fails to import: {error}") from error
+    if not (isinstance(kind, type) and issubclass(kind, Backend)):
+        raise InputError(f"{source} is not a subclass of hetq.backends.Backend.")
+    unset = [member for member in ("name", "title", "schemes") if not getattr(kind, member, None)]
+    if unset := [*unset, *sorted(kind.__abstractmethods__)]:
+        raise InputError(f"the backend {source} does not define {', '.join(unset)}.")
+    return kind
 
 
 @cache
@@ -154,7 +186,10 @@ def _import_file(path: str) -> ModuleType:
 
 @cache
 def _version(source: str) -> str:
-    """Changes with the adapter's file and its package's version, so no stale result is used."""
-    text = Path(sys.modules[_load(source).__module__].__file__ or "").read_bytes()
+    """Changes with the adapter's files and its package's version, so no stale result is used."""
+    module = sys.modules[_load(source).__module__]
+    file = Path(module.__file__ or "")
+    files = sorted(file.parent.glob("*.py")) if module.__package__ else [file]
+    text = b"".join(map(Path.read_bytes, files))
     versions = [p.dist.version for p in _installed().values() if p.value == source and p.dist]
     return xxhash.xxh3_64_hexdigest(text) + "".join(versions)

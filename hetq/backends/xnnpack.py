@@ -7,10 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from hetq.backends.contract import Backend, Log
+from pydantic import Field
+
+from hetq.backends.contract import Backend, Log, StaticOptions
 
 if TYPE_CHECKING:
     from torch import fx
+
+
+class XnnpackOptions(StaticOptions):
+    group_size: int = Field(32, gt=0, multiple_of=32)
+    """How many weights share a scale in the int4-grouped scheme."""
 
 
 class Xnnpack(Backend):
@@ -19,8 +26,11 @@ class Xnnpack(Backend):
     schemes = {
         "int8": "8-bit activations, 8-bit weights per channel",
         "int8-dynamic": "8-bit weights per channel; activations quantized at run time",
+        "int4-grouped": "As int8-dynamic, but linear layers have 4-bit weights in groups",
+        "fp16": "16-bit floats in convolutions and linear layers",
         "none": "Float",
     }
+    Options = XnnpackOptions
     activations = {"int8": "int8"}
     runs_on = "runtime"
     takes_float = True
@@ -31,9 +41,17 @@ class Xnnpack(Backend):
             return None
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 
+        # XNNPACK's dynamic kernels have per-channel weights only.
+        dynamic = self.scheme != "int8"
         config = xnnpack.get_symmetric_quantization_config(
-            is_per_channel=True, is_dynamic=self.scheme == "int8-dynamic"
+            is_per_channel=self.options.per_channel or dynamic, is_dynamic=dynamic
         )
+        if self.scheme in ("fp16", "int4-grouped"):
+            from hetq.backends.xnnpack_schemes import GroupedWeights, HalfPrecision
+
+            if self.scheme == "fp16":
+                return HalfPrecision()
+            return GroupedWeights(self.options.group_size).set_global(config)
         return xnnpack.XNNPACKQuantizer().set_global(config)
 
     def partitioner(self) -> Any:

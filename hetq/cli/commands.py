@@ -167,9 +167,26 @@ def inspect(model: Model, as_json: Json = False) -> None:
 
 
 @app.command()
-def backends(as_json: Json = False, backend_files: BackendFiles = None) -> None:
+def backends(
+    name: Annotated[
+        str | None,
+        typer.Option("--check", metavar="NAME", help="Check this adapter against the contract."),
+    ] = None,
+    as_json: Json = False,
+    backend_files: BackendFiles = None,
+) -> None:
     """List the backends, and what each can do on this machine."""
     _register(backend_files)
+    if name is not None:
+        from hetq.conformance import check_backend
+
+        with show.status(f"Checking {name}"):
+            checks = check_backend(name)
+        if as_json:
+            print(json.dumps(list(map(asdict, checks)), indent=2))
+        else:
+            show.conformance(checks)
+        raise typer.Exit(int(any(check.outcome == "failed" for check in checks)))
     if as_json:
         print(json.dumps([asdict(info) for info in registry.describe()], indent=2))
     else:

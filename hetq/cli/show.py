@@ -17,6 +17,7 @@ from rich.text import Text
 if TYPE_CHECKING:
     from hetq import result as results
     from hetq.backends.registry import BackendInfo
+    from hetq.conformance import Check
     from hetq.graph.model import Graph, Tensor
 
 # Without markup, a module named `[bold]` prints as it is.
@@ -134,13 +135,24 @@ def model(name: str, graph: Graph) -> None:
 
 
 def backends(infos: Sequence[BackendInfo]) -> None:
-    table = _table("Backend", "Schemes", "Options", "Runs here", "Notes")
+    table = _table("Backend", "Quantize", "Compile", "Run", "Schemes")
     for info in infos:
+        able = ("yes" if can else "no" for can in (info.quantizes, info.compiles))
         table.add_row(
-            info.name,
-            ", ".join(info.schemes),
-            ", ".join(info.options.get("properties", ())),
-            "not installed" if info.missing else info.runs_on or "no",
-            f"Needs {info.missing}" if info.missing else info.note,
+            info.name, *able, info.runs_on if info.runs else "no", ", ".join(info.schemes)
         )
+    _out.print(table)
+    for info in infos:
+        note = info.note if info.deployable else f"Not deployable. {info.note}"
+        if said := f"Needs {info.missing}" if info.missing else note:
+            _out.print(Text.assemble((f"{info.name}: ", "bold"), said), soft_wrap=True)
+    _out.print("--json lists each backend's options.", style="dim")
+
+
+def conformance(checks: Sequence[Check]) -> None:
+    styles = {"passed": "green", "failed": "bold red", "skipped": "dim"}
+    table = _table("Scheme", "Step", "Outcome", "")
+    for check in checks:
+        outcome = Text(check.outcome, styles[check.outcome])
+        table.add_row(check.scheme or "", check.step, outcome, check.message)
     _out.print(table)

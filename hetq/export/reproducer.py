@@ -55,7 +55,8 @@ def reproducer(engine: Engine, now: Situation, finding: Finding, work: Work) -> 
     )
     backend = adapter.create()
     runs_on = backend.runs_on if backend.runs_its_own_bytes else None
-    methods = ["quantizer", "partitioner", *(["run"] if runs_on == "reference" else [])]
+    methods = ["folds_weights", "quantizer", "partitioner"]
+    methods += ["run"] if runs_on == "reference" else []
     files["reproduce.py"] = templates.get_template("reproduce.py.jinja").render(
         title=backend.name,
         adapter=adapter_source(adapter, "Target", methods),

@@ -43,6 +43,11 @@ def family(base: str) -> str:
     return base.removesuffix("_copy").removesuffix("_")
 
 
+def family_of(target: Any) -> str:
+    """The family of what an FX node calls, in any dialect."""
+    return family(name_of(target).removeprefix("edge.").split(".")[1])
+
+
 @cache
 def name_of(target: Any) -> str:
     if isinstance(target, torch._ops.OpOverload):

@@ -17,6 +17,11 @@ def module_stack(step: Step) -> dict[str, tuple[str, str]]:
     return stack | ({_KEY: (step.origin, "Op")} if step.origin else {})
 
 
+def mark(node: fx.Node, origin: str) -> None:
+    stack = node.meta.get("nn_module_stack") or {"L__self__": ("", "Model")}
+    node.meta["nn_module_stack"] = {**stack, _KEY: (origin, "Op")}
+
+
 def origin_of(node: fx.Node) -> str | None:
     mark = (node.meta.get("nn_module_stack") or {}).get(_KEY)
     return mark[0] if mark else None

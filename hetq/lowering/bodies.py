@@ -32,7 +32,7 @@ def has_observed_bodies(prepared: fx.GraphModule) -> bool:
     return any(body.graph.find_nodes(op="call_module") for body in bodies)  # type: ignore[union-attr,operator]
 
 
-def convert_with_bodies(prepared: fx.GraphModule, paths: list[str]) -> fx.GraphModule:
+def convert_with_bodies(prepared: fx.GraphModule, paths: list[str], fold: bool) -> fx.GraphModule:
     for path in paths:
         prepared.set_submodule(path, convert_pt2e(prepared.get_submodule(path)), strict=True)
-    return convert_pt2e(prepared)
+    return convert_pt2e(prepared, fold_quantize=fold)

@@ -97,6 +97,7 @@ def _lower(job: Lower) -> Answer:
 
     def watch(graph: fx.Graph, preserved: Callable[[fx.Node], bool]) -> None:
         nonlocal verdicts
+        log.rejections += getattr(partitioner, "rejections", ())
         verdicts = read_verdicts(graph, model, region.units, backend, log, preserved, repairs)
         if job.calibration is None or not verdicts.settled(region):
             raise _Decided

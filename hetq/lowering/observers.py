@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ def calibrate(
     One run on the first sample shows which tensors the observers see. Only if one of them is new
     (the quantizer decomposed an op), or an observer is of an unknown kind, are all samples run.
     """
-    varying = _varying(prepared.graph)
+    varying = varying_nodes(prepared.graph)
     recognise = _recogniser(prepared.graph, region, stats)
     sources: dict[Any, list[Stats | torch.Tensor]] = defaultdict(list)
     replayed: set[Any] = set()
@@ -89,7 +90,7 @@ def calibrate_blindly(prepared: fx.GraphModule) -> None:
         observer = prepared.get_submodule(node.target)
         source = node.all_input_nodes[0]
         if source.op == "get_attr":
-            observer(getattr(prepared, str(source.target)))
+            observer(attrgetter(str(source.target))(prepared))
         elif isinstance(value := source.meta.get("val"), torch.Tensor) and not _loadable(observer):
             observer(torch.rand([n if isinstance(n, int) else 2 for n in value.shape]))
         else:
@@ -97,8 +98,11 @@ def calibrate_blindly(prepared: fx.GraphModule) -> None:
 
 
 def _loadable(observer: Any) -> bool:
-    kind = type(observer)
-    return kind is pt2e.MinMaxObserver or (kind is pt2e.HistogramObserver and observer.bins == BINS)
+    """Whether it gathers what the statistics hold, whatever qparams it makes of that."""
+    gather = type(observer).forward
+    if gather is pt2e.HistogramObserver.forward:
+        return observer.bins == BINS
+    return gather is pt2e.MinMaxObserver.forward
 
 
 def _load(observer: Any, stats: Stats) -> None:
@@ -108,7 +112,8 @@ def _load(observer: Any, stats: Stats) -> None:
         observer.histogram.copy_(torch.from_numpy(stats.counts))
 
 
-def _varying(graph: fx.Graph) -> set[fx.Node]:
+def varying_nodes(graph: fx.Graph) -> set[fx.Node]:
+    """Those that depend on an input."""
     varying: set[fx.Node] = set()
     for node in graph.nodes:
         if node.op == "placeholder" or not varying.isdisjoint(node.all_input_nodes):

@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import fx
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
-from torchao.quantization.pt2e.quantizer import Quantizer, SharedQuantizationSpec
+from torchao.quantization.pt2e.quantizer import QuantizationSpec, Quantizer, SharedQuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from hetq.backends import Backend
@@ -17,18 +18,36 @@ from hetq.ir.origin import origin_of, origins
 from hetq.ir.program import Program, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.lowering.bodies import convert_with_bodies, prepare_bodies
+from hetq.lowering.observers import varying_nodes
 from hetq.lowering.worker import checkpoint
 
+aten = torch.ops.aten
 
-class _Sparing(Quantizer):
-    """Another quantizer, but for the ops that must stay in float."""
 
-    def __init__(self, inner: Quantizer, spared: Collection[str], narrow: Collection[str]) -> None:
+class RegionQuantizer(Quantizer):
+    """A backend's quantizer, with the target's options, but for the ops that must stay in float.
+
+    The ops in `narrow` have outputs that are too small for their inputs' scale.
+    """
+
+    def __init__(
+        self, backend: Backend, inner: Quantizer, spared: Collection[str], narrow: Collection[str]
+    ) -> None:
+        self._backend = backend
         self._inner = inner
         self._spared = spared
         self._narrow = narrow
         self.repairs: dict[str, str] = {}
         self._top: fx.GraphModule | None = None
+
+    def rewrite(self, module: fx.GraphModule) -> dict[str, str]:
+        """To be called before batch norms are folded. Returns what was done, by op."""
+        for node in module.graph.nodes:
+            # A pool works on its input's grid. A mean may have a grid of its own.
+            pools = node.target == aten.adaptive_avg_pool2d.default and node.args[1] == [1, 1]
+            if pools and origin_of(node) in self._narrow:
+                node.target, node.args = aten.mean.dim, (node.args[0], [-1, -2], True)
+        return {origin_of(node) or "": what for node, what in self._backend.rewrite(module)}
 
     def transform_for_annotation(self, model: fx.GraphModule) -> fx.GraphModule:
         if self._top:
@@ -50,6 +69,7 @@ class _Sparing(Quantizer):
                     )
             spared = {*self._spared, *self.repairs}
             _unannotate(model.graph, {node for node, origin in marked.items() if origin in spared})
+            respecify(model.graph, self._backend.adjust)
         return model
 
     def validate(self, model: fx.GraphModule) -> None:
@@ -58,6 +78,22 @@ class _Sparing(Quantizer):
 
     def prepare_obs_or_fq_callback(self, model: fx.GraphModule, observers: Any) -> None:
         self._inner.prepare_obs_or_fq_callback(model, observers)
+
+
+def respecify(graph: fx.Graph, change: Callable[[Any, bool], Any]) -> None:
+    """Replaces each spec that has an observer. `change` is told whether it is a constant's."""
+    varying = varying_nodes(graph)
+
+    def changed(spec: Any, tensor: fx.Node) -> Any:
+        return change(spec, tensor not in varying) if isinstance(spec, QuantizationSpec) else spec
+
+    for node in graph.nodes:
+        if old := node.meta.get(Q_ANNOTATION_KEY):
+            node.meta[Q_ANNOTATION_KEY] = replace(
+                old,
+                input_qspec_map={n: changed(spec, n) for n, spec in old.input_qspec_map.items()},
+                output_qspec=changed(old.output_qspec, node),
+            )
 
 
 def _unannotate(graph: fx.Graph, nodes: set[fx.Node]) -> None:
@@ -88,39 +124,25 @@ def quantize(
     narrow: Collection[str],
     calibrate: Callable[[fx.GraphModule], None],
 ) -> tuple[Program, dict[str, str]]:
-    """The region with q/dq steps, and what was repaired, by op.
-
-    The ops in `narrow` have outputs that are too small for their inputs' scale.
-    """
+    """The region with q/dq steps, and what was repaired, by op."""
     quantizer = backend.quantizer()
     if quantizer is None:
         return region, {}
-    module = Materializer(_as_means(region, narrow), contents).module()
-    rewrites = {origin_of(node) or "": what for node, what in backend.rewrite(module)}
-    sparing = _Sparing(quantizer, spared, narrow)
+    module = Materializer(region, contents).module()
+    sparing = RegionQuantizer(backend, quantizer, spared, narrow)
+    rewrites = sparing.rewrite(module)
     prepared = prepare_pt2e(module, sparing)
     bodies = prepare_bodies(prepared, quantizer, spared) if backend.quantizes_bodies else []
     checkpoint()
     calibrate(prepared)
     checkpoint()
-    converted = convert_with_bodies(prepared, bodies)
+    converted = convert_with_bodies(prepared, bodies, backend.folds_weights)
     repairs = backend.repair(converted)
     marked = origins(converted.graph)
     program = _named(Capture(contents).module(converted), region)
     return program, rewrites | sparing.repairs | {
         marked[node] or "": what for node, what in repairs
     }
-
-
-def _as_means(region: Program, narrow: Collection[str]) -> Program:
-    """A pool works on its input's grid. A mean may have a grid of its own."""
-
-    def swapped(step: Step) -> Step:
-        if step.origin in narrow and step.base == "adaptive_avg_pool2d" and step.args[1] == [1, 1]:
-            return replace(step, op="aten.mean.dim", args=(step.args[0], [-1, -2], True))
-        return step
-
-    return replace(region, steps=tuple(map(swapped, region.steps)))
 
 
 def _named(program: Program, region: Program) -> Program:

@@ -18,7 +18,7 @@ _BOOKKEEPING = ops.QDQ | {"getitem", "choose_qparams", "choose_qparams_affine", 
 
 
 def base(node: fx.Node) -> str:
-    return ops.family(ops.name_of(node.target).removeprefix("edge.").split(".")[1])
+    return ops.family_of(node.target)
 
 
 def read_verdicts(

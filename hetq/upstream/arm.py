@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from executorch.backends.arm.ethosu.backend import EthosUBackend
+from executorch.backends.arm.vgf.backend import VgfBackend
 from executorch.exir.backend.utils import WhyNoPartitionReporter
 from torch import fx
 
@@ -28,7 +29,13 @@ def listening(
         rescales[result.processed_bytes] = rescales[flatbuffer]
         return result
 
+    def convert(original: Any, flatbuffer: bytes, *args: Any, **kwargs: Any) -> bytes:
+        tosa[vgf := original(flatbuffer, *args, **kwargs)] = flatbuffer
+        rescales[vgf] = rescales[flatbuffer]
+        return vgf
+
     with (
+        wrapped(VgfBackend, "_compile_tosa_flatbuffer", convert),
         recording(rescales),
         wrapped(WhyNoPartitionReporter, "report_reject", reject),
         wrapped(EthosUBackend, "_compile_tosa_flatbuffer", vela),

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from hetq.analysis.findings import cuts, fallbacks, leftovers, rescales
+from hetq.analysis.findings import cuts, deployability, fallbacks, leftovers, rescales
 from hetq.analysis.situation import Situation
 from hetq.result import Finding
 
 _FINDERS = (
+    deployability.not_deployable,
     fallbacks.turned_down,
     fallbacks.partly_delegated,
     fallbacks.safeguards,

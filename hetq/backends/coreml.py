@@ -1,0 +1,59 @@
+"""Apple's Core ML."""
+
+from contextlib import AbstractContextManager
+from importlib.util import find_spec
+from typing import Any
+
+from hetq.backends.contract import Backend, Log, ObserverOptions
+
+
+class CoreMl(Backend):
+    name = "coreml"
+    title = "Core ML"
+    schemes = {
+        "int8": "8-bit activations, 8-bit weights per channel; needs iOS 17 or macOS 14",
+        "none": "Not quantized; Core ML computes in 16-bit floats",
+    }
+    activations = {"int8": "uint8"}
+    Options = ObserverOptions
+    takes_float = True
+    note = "The .pte runs on Apple devices. The simulation leaves out its 16-bit float arithmetic."
+
+    @classmethod
+    def missing(cls) -> str | None:
+        if find_spec("coremltools"):
+            return None
+        return "coremltools: pip install coremltools (macOS, or Linux on x86-64)"
+
+    def quantizer(self) -> Any:
+        if self.scheme == "none":
+            return None
+        from coremltools.optimize.torch.quantization import LinearQuantizerConfig
+        from executorch.backends.apple.coreml.quantizer import CoreMLQuantizer
+
+        chosen = {"quantization_scheme": "affine", "weight_per_channel": True}
+        return CoreMLQuantizer(LinearQuantizerConfig.from_dict({"global_config": chosen}))
+
+    def adjust(self, spec: Any, constant: bool) -> Any:
+        """It asks for fake quantizers, as for training. Calibration wants their observers."""
+        from dataclasses import replace
+
+        from torchao.quantization import pt2e
+
+        plain = pt2e.PerChannelMinMaxObserver if "channel" in str(spec.qscheme) else None
+        observer = plain or (pt2e.MinMaxObserver if constant else pt2e.HistogramObserver)
+        return super().adjust(replace(spec, observer_or_fake_quant_ctr=observer), constant)
+
+    def partitioner(self) -> Any:
+        import coremltools
+        from executorch.backends.apple.coreml.compiler import CoreMLBackend
+        from executorch.backends.apple.coreml.partition import CoreMLPartitioner
+
+        oldest = None if self.scheme == "none" else coremltools.target.iOS17
+        specs = CoreMLBackend.generate_compile_specs(minimum_deployment_target=oldest)
+        return CoreMLPartitioner(compile_specs=specs)
+
+    def logging_to(self, log: Log) -> AbstractContextManager[None]:
+        from hetq.upstream.reasons import of_coreml
+
+        return of_coreml(log.rejections)

@@ -1,0 +1,74 @@
+"""Intel's OpenVINO, on the CPU."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Literal
+
+from hetq.backends.contract import Backend, ObserverOptions
+
+if TYPE_CHECKING:
+    from torch import fx
+
+
+def _without_telemetry() -> None:
+    """Both packages read these as they are imported, and report usage unless they are set."""
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    os.environ["NNCF_CI"] = "1"
+
+
+class OpenVinoOptions(ObserverOptions):
+    weight_bits: Literal[7, 8] = 7
+    """8 is right only on a CPU with VNNI or AMX. Others add pairs of products in 16 bits."""
+
+
+class OpenVino(Backend):
+    name = "openvino"
+    title = "OpenVINO"
+    schemes = {"int8": "8-bit activations, 7-bit weights per channel", "none": "Float"}
+    activations = {"int8": "uint8"}
+    Options = OpenVinoOptions
+    runs_on = "runtime"
+    takes_float = True
+    folds_weights = False
+    note = "It compiles for this host's CPU."
+
+    @classmethod
+    def missing(cls) -> str | None:
+        if find_spec("openvino") and find_spec("nncf"):
+            return None
+        return "OpenVINO and NNCF: pip install 'hetq[openvino]' (Linux or Windows)"
+
+    def quantizer(self) -> Any:
+        if self.scheme == "none":
+            return None
+        _without_telemetry()
+        from executorch.backends.openvino.quantizer import OpenVINOQuantizer, QuantizationMode
+
+        # The other modes raise on a layer norm.
+        return OpenVINOQuantizer(mode=QuantizationMode.INT8_TRANSFORMER)
+
+    def adjust(self, spec: Any, constant: bool) -> Any:
+        import torch
+
+        if spec.quant_min < 0:
+            # 2 × 255 × 64 fits in 16 bits, and 2 × 255 × 128 does not.
+            half = 2 ** (self.options.weight_bits - 1)
+            return replace(spec, quant_min=-half, quant_max=half - 1)
+        # The range is always 0 to 255, but the type may be given as signed.
+        return super().adjust(replace(spec, dtype=torch.uint8), constant)
+
+    def partitioner(self) -> Any:
+        _without_telemetry()
+        from executorch.backends.openvino.partitioner import OpenvinoPartitioner
+        from executorch.exir.backend.backend_details import CompileSpec
+
+        return OpenvinoPartitioner([CompileSpec("device", b"CPU")])
+
+    def supports(self, node: fx.Node) -> bool:
+        _without_telemetry()
+        from executorch.backends.openvino.partitioner import OpenvinoOperatorsSupport
+
+        return OpenvinoOperatorsSupport().is_node_supported(None, node)
