@@ -50,10 +50,10 @@ def test_the_pte_is_the_same_byte_for_byte(make, target, cold_cache):
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int16])
-@pytest.mark.parametrize("power", [1, 3, 5])
-def test_the_clip_range_is_upstreams(dtype, power):
+@pytest.mark.parametrize(("count", "power"), [(200_000, 1), (200_000, 5), (300, 3)])
+def test_the_clip_range_is_upstreams(dtype, count, power):
     observer = HistogramObserver(dtype=dtype)
-    observer(torch.randn(200_000) ** power + 0.3)
+    observer(torch.randn(count) ** power + 0.3)
     plain = observer.calculate_qparams()
     with shortcuts(lambda: None):
         assert observer.calculate_qparams() == plain

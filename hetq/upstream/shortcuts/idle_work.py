@@ -2,20 +2,22 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import lru_cache
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer_utils
+from executorch.exir._serialize import _dataclass
+from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.pass_manager import ExportedProgramPassManager
 from executorch.exir.program import _program
 from executorch.exir.tracer import _default_decomposition_table
 from torch import fx
 from torch._export.passes import replace_view_ops_with_view_copy_ops_pass as view_ops
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx.passes.infra.pass_base import PassResult
 from torchao.quantization.pt2e import HistogramObserver
 
@@ -53,6 +55,11 @@ def _clip_range(original: Callable[..., Any], observer: Any) -> tuple[torch.Tens
             if (error := observer._compute_quantization_error(*trial)) > best:
                 break
             best, (first, last) = error, trial
+        else:
+            # Nothing changes until the upper share has come down to the last bin's.
+            next_change = float(below[last]) / total + 3e-5
+            while high_share > max(next_change, low_share + 3e-5):
+                high_share -= 1e-5
     width = (observer.max_val - observer.min_val) / observer.bins
     return observer.min_val + width * first, observer.min_val + width * (last + 1)
 
@@ -71,6 +78,27 @@ def _views_to_copies(
     return PassResult(module, True)
 
 
+def _partition(original: Callable[..., Any], partitioner: Any, program: ExportedProgram) -> Any:
+    """Asking if a node is a weight rebuilds a table of all weights. A partitioner adds none."""
+    with ExitStack() as stack:
+        for name in (
+            "inputs_to_parameters",
+            "inputs_to_buffers",
+            "inputs_to_lifted_tensor_constants",
+        ):
+            table, stored = getattr(program.graph_signature, name), vars(ExportGraphSignature)[name]
+
+            def known(signature: Any, table: Any = table, stored: Any = stored) -> Any:
+                return table if signature is program.graph_signature else stored.fget(signature)
+
+            stack.callback(setattr, ExportGraphSignature, name, stored)
+            setattr(ExportGraphSignature, name, property(known))
+        return original(partitioner, program)
+
+
+_type_hints = lru_cache(maxsize=None)(get_type_hints)
+
+
 def _nothing(*arguments: Any) -> None:
     return None
 
@@ -82,6 +110,10 @@ def patches() -> Iterator[AbstractContextManager[None]]:
         _program, "_default_decomposition_table", lambda _: dict(_decompositions(len(sys.modules)))
     )
     yield wrapped(view_ops.ReplaceViewOpsWithViewCopyOpsPass, "call", _views_to_copies)
+    yield wrapped(Partitioner, "__call__", _partition)
+    yield wrapped(_dataclass, "get_type_hints", lambda _, kind: _type_hints(kind))
+    # Passes print the graph into debug messages that are then dropped.
+    yield wrapped(fx.GraphModule, "print_readable", lambda *args, **kwargs: "")
     # It reads the source of every frame on the stack, to choose a deprecation warning.
     yield wrapped(XnnpackPartitioner, "_check_if_called_from_to_backend", _nothing)
     # These check the whole graph twice for each pass. hetq checks the result, by running it.
