@@ -61,7 +61,14 @@ def _node(tab: Tab, graph: Graph, node: Node) -> dict[str, Any]:
     placement = result.nodes.get(origin.name) if result and origin and node.kind == "op" else None
     if not tab.focus and result:
         placement = result.nodes.get(node.name)
-    known = placement.input_qparams if placement else {}
+    name = origin.name if origin else None
+    boundaries = [
+        boundary
+        for boundary in (result.boundaries if result else ())
+        if name == boundary.tensor or name in boundary.consumers
+    ]
+    known = {each.tensor: each.destination_qparams for each in boundaries}
+    known |= placement.input_qparams if placement else {}
     reader = origin if origin and node.kind == "op" else node
     inputs = [
         Operand(name, next(iter(graph.nodes[name].outputs), None), known.get(name), is_node=True)
@@ -70,7 +77,6 @@ def _node(tab: Tab, graph: Graph, node: Node) -> dict[str, Any]:
     ]
     inputs += [Operand(weight.name, weight, known.get(weight.name)) for weight in reader.weights]
     qparams = node.qparams or (placement.qparams if placement else None)
-    name = origin.name if origin else None
     return {
         "node": node,
         "origin": origin,
@@ -79,9 +85,5 @@ def _node(tab: Tab, graph: Graph, node: Node) -> dict[str, Any]:
         "outputs": [Operand(tensor.name, tensor, qparams) for tensor in node.outputs],
         "qparams": qparams,
         "histogram": tab.now.opened.histogram(name) if name else None,
-        "boundaries": [
-            boundary
-            for boundary in (result.boundaries if result else ())
-            if name == boundary.tensor or name in boundary.consumers
-        ],
+        "boundaries": boundaries,
     }
