@@ -50,8 +50,7 @@ def _boundary(
     )
     given, taken = now.output_qparams(source, tensor), now.output_qparams(part, tensor)
     if part.answer.lowered:
-        seen = part.answer.lowered.input_qparams.get(consumers[0], {})
-        taken = seen.get(name) or seen.get(integer_name(name))
+        taken = part.answer.lowered.input_qparams.get(consumers[0], {}).get(name)
 
     kind: BoundaryKind = "float" if spec.dtype.is_floating_point else "direct"
     dtype = spec.dtype

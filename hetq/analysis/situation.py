@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 from hetq.analysis.boundaries import boundaries
 from hetq.graph.model import Graph, QParams
@@ -14,6 +15,24 @@ from hetq.lowering.placement import Move, Part, Partition
 from hetq.lowering.regions import cut
 from hetq.plan import PORTABLE, Plan
 from hetq.result import Boundary, Delegate, Placement, State
+
+_lineages: WeakKeyDictionary[Graph, tuple[dict[str, str | None], dict[str | None, list[str]]]]
+_lineages = WeakKeyDictionary()
+
+
+def _lineage(
+    graph: Graph, model: FloatModel
+) -> tuple[Mapping[str, str | None], Mapping[str | None, list[str]]]:
+    """The unit that each op goes with, and the reverse. An idle op follows its first input."""
+    if graph not in _lineages:
+        leaders: dict[str, str | None] = {}
+        followers: dict[str | None, list[str]] = {}
+        for node in graph.ops:
+            near = (leaders.get(source) for source in node.inputs)
+            leaders[node.name] = model.owners.get(node.name) or next(filter(None, near), None)
+            followers.setdefault(leaders[node.name], []).append(node.name)
+        _lineages[graph] = leaders, followers
+    return _lineages[graph]
 
 
 @dataclass(frozen=True)
@@ -36,21 +55,13 @@ class Situation:
     def part_of(self) -> Mapping[str, Part]:
         return {unit: part for part in self.partition.parts for unit in part.region.units}
 
-    @cached_property
+    @property
     def leaders(self) -> Mapping[str, str | None]:
-        """The unit that each op goes with. One that computes nothing follows its first input."""
-        leaders: dict[str, str | None] = {}
-        for node in self.graph.ops:
-            near = (leaders.get(source) for source in node.inputs)
-            leaders[node.name] = self.model.owners.get(node.name) or next(filter(None, near), None)
-        return leaders
+        return _lineage(self.graph, self.model)[0]
 
-    @cached_property
+    @property
     def followers(self) -> Mapping[str | None, list[str]]:
-        followers: dict[str | None, list[str]] = {}
-        for name, leader in self.leaders.items():
-            followers.setdefault(leader, []).append(name)
-        return followers
+        return _lineage(self.graph, self.model)[1]
 
     def journey(self, unit: str) -> tuple[Move, ...]:
         """Each target that turned the unit down, the one whose region it stays in included."""
@@ -65,7 +76,7 @@ class Situation:
 
     @cached_property
     def calls(self) -> list[tuple[int, str, tuple[str, ...], Compiled | None]]:
-        """For each delegate in running order: its part's number, its step, its units and its code."""
+        """For each delegate in running order: its part's number, step, units and code."""
         calls: list[tuple[int, str, tuple[str, ...], Compiled | None]] = []
         for number, part in enumerate(self.partition.parts):
             if lowered := part.answer.lowered:
@@ -85,16 +96,11 @@ class Situation:
 
     @cached_property
     def delegates(self) -> tuple[Delegate, ...]:
-        parts, owners = self.partition.parts, self.model.owners
+        parts, owners, followers = self.partition.parts, self.model.owners, self.followers
         return tuple(
             Delegate(
                 parts[number].target,
-                tuple(
-                    name
-                    for unit in units
-                    for name in self.followers.get(unit, ())
-                    if name in owners
-                ),
+                tuple(name for unit in units for name in followers.get(unit, ()) if name in owners),
                 *((compiled.nbytes, compiled.rescales) if compiled else ()),
             )
             for number, _, units, compiled in self.calls
@@ -103,11 +109,17 @@ class Situation:
     @cached_property
     def placements(self) -> dict[str, Placement]:
         home = {unit: index for index, call in enumerate(self.calls) for unit in call[2]}
+        parts, leaders, owners = self.partition.parts, self.leaders, self.model.owners
+        remarkable = set(self.partition.moves).union(
+            *(part.answer.verdicts.rejected.keys() | part.answer.verdicts.partly for part in parts)
+        )
+        outputs = {id(part): self._known_qparams(part) for part in parts}
         placements = {}
         for node in self.graph.ops:
-            name, unit = node.name, self.leaders[node.name] or ""
+            name, unit = node.name, leaders[node.name] or ""
             requested, part = self.requested[name], self.part_of.get(unit)
-            actual = self.actual(unit) if unit else requested
+            plain = part is not None and unit not in remarkable and part.target == requested
+            actual = requested if plain or not unit else self.actual(unit)
             lowered = part and part.answer.lowered
             placements[name] = Placement(
                 name,
@@ -115,20 +127,21 @@ class Situation:
                 node.op,
                 requested,
                 actual,
-                self._reason(name, unit, actual),
-                self.state != "predicted" or bool(lowered),
-                home.get(unit) if name in self.model.owners else None,
-                self.output_qparams(part, name),
+                None if plain else self._reason(name, unit, actual),
+                self.state != "predicted" or lowered is not None,
+                home.get(unit) if name in owners else None,
+                outputs[id(part)].get(name) if part else None,
                 lowered.input_qparams.get(name, {}) if lowered else {},
             )
         return placements
 
-    def output_qparams(self, part: Part | None, name: str) -> QParams | None:
-        if part is None:
-            return None
+    def output_qparams(self, part: Part, name: str) -> QParams | None:
+        return self._known_qparams(part).get(name)
+
+    def _known_qparams(self, part: Part) -> Mapping[str, QParams]:
         if part.answer.lowered:
-            return part.answer.lowered.output_qparams.get(name)
-        return self.remembered.get(part.region.adapter, {}).get(name)
+            return part.answer.lowered.output_qparams
+        return self.remembered.get(part.region.adapter, {})
 
     def _reason(self, name: str, unit: str, actual: str) -> str | None:
         if name != unit:

@@ -15,6 +15,7 @@ import platformdirs
 import xxhash
 
 from hetq.files import write_atomically
+from hetq.lowering.worker import pickled
 
 _LIBRARIES = ("torch", "torchao", "executorch", "ethos-u-vela", "tosa-tools", "numpy")
 
@@ -73,12 +74,13 @@ class Cache:
         return value
 
     def put(self, key: str, value: Any) -> None:
-        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        self._remember(key, value, len(data))
+        pieces = pickled(value)
+        self._remember(key, value, size := sum(map(len, pieces)))
         with contextlib.suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            write_atomically(self._folder / f"{key}.result", _checksum(key, data), data, sync=False)
-            self._unpruned += len(data)
+            file = self._folder / f"{key}.result"
+            write_atomically(file, _checksum(key, *pieces), *pieces, sync=False)
+            self._unpruned += size
             if self._unpruned > self._disk_bytes // 10:
                 self._unpruned = 0
                 self._prune()
@@ -107,5 +109,8 @@ class Cache:
                 file.unlink(missing_ok=True)
 
 
-def _checksum(key: str, data: bytes | memoryview) -> bytes:
-    return xxhash.xxh3_128_digest(data, seed=xxhash.xxh3_64_intdigest(key.encode()))
+def _checksum(key: str, *pieces: bytes | memoryview) -> bytes:
+    digest = xxhash.xxh3_128(key.encode())
+    for piece in pieces:
+        digest.update(piece)
+    return digest.digest()

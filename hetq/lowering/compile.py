@@ -25,7 +25,7 @@ from hetq.lowering.calibration import call_order
 from hetq.lowering.guards import narrow_averages
 from hetq.lowering.jobs import Lower
 from hetq.lowering.model import FloatModel
-from hetq.lowering.ports import adopt_grids, output_names, with_handoff
+from hetq.lowering.ports import adopt_grids, integer_name, output_names, with_handoff
 from hetq.lowering.quantize import quantize
 from hetq.lowering.runtime import has_kernel
 from hetq.lowering.snapshot import float_values
@@ -225,7 +225,7 @@ def _qparams(
         if step.base in ops.QUANTIZE and maker and maker.origin:
             outputs[maker.origin] = step.qparams
         elif step.base in ops.DEQUANTIZE and isinstance(held, (Ref, Weight)):
-            name = (maker.origin if maker else None) or held.name
+            name = (maker.origin if maker else None) or held.name.removesuffix(integer_name(""))
             for user in quantized.users[step.name]:
                 if user.origin and user.origin != name:
                     inputs[user.origin][name] = step.qparams

@@ -7,6 +7,7 @@ import queue
 import sys
 import threading
 import traceback
+from types import SimpleNamespace
 from typing import Any
 
 _stop = threading.Event()
@@ -31,9 +32,16 @@ class WarmUp:
         return None
 
 
-def send(pipe: Any, message: bytes) -> None:
-    pipe.write(len(message).to_bytes(8, "little"))
-    pipe.write(message)
+def pickled(value: Any) -> list[bytes]:
+    """In pieces, among which a large `bytes` object is itself and not a copy."""
+    pieces: list[bytes] = []
+    pickle.dump(value, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
+    return pieces
+
+
+def send(pipe: Any, pieces: list[bytes]) -> None:
+    pipe.write(sum(map(len, pieces)).to_bytes(8, "little"))
+    pipe.writelines(pieces)
     pipe.flush()
 
 
@@ -66,6 +74,8 @@ def serve() -> None:
             os._exit(0)  # the parent is gone
 
     threading.Thread(target=listen, daemon=True).start()
+    # torch imports this GPU compiler if it is there, at a cost in time and memory.
+    sys.modules["triton"] = None  # type: ignore[assignment]
     gc.disable()
     from hetq.lowering.stack import load_stack
 
@@ -76,7 +86,7 @@ def serve() -> None:
     gc.enable()
     while True:
         message = jobs.get()
-        send(replies, pickle.dumps(("started",)))
+        send(replies, pickled(("started",)))
         reply = _answer(message)
         sys.stdout.flush()
         send(replies, reply)
@@ -84,15 +94,15 @@ def serve() -> None:
         gc.collect()
 
 
-def _answer(message: bytes) -> bytes:
+def _answer(message: bytes) -> list[bytes]:
     try:
         checkpoint()
-        return pickle.dumps(("result", pickle.loads(message)()), pickle.HIGHEST_PROTOCOL)
+        return pickled(("result", pickle.loads(message)()))
     except Stopped:
-        return pickle.dumps(("stopped",))
+        return pickled(("stopped",))
     except (Exception, SystemExit):
         # The exception itself may not survive pickling.
-        return pickle.dumps(("error", RuntimeError(traceback.format_exc())))
+        return pickled(("error", RuntimeError(traceback.format_exc())))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from typing import Any
 
 import psutil
 
-from hetq.lowering.worker import WarmUp, receive, send
+from hetq.lowering.worker import WarmUp, pickled, send
 
 _PATIENCE = 3.0
 """Seconds that a cancelled job has to stop by itself, which is cheaper than a new process."""
@@ -67,12 +67,13 @@ class _Process:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
-        with contextlib.suppress(EOFError, OSError, ValueError):
-            while True:
-                self.events.put(pickle.loads(receive(self._popen.stdout)))
+        with contextlib.suppress(EOFError, OSError, ValueError, pickle.UnpicklingError):
+            replies: Any = self._popen.stdout
+            while replies.read(8):  # the length, which unpickling from the pipe does not need
+                self.events.put(pickle.load(replies))
         self.events.put(None)
 
-    def tell(self, message: bytes) -> None:
+    def tell(self, message: list[bytes]) -> None:
         """Sends a job, or with an empty message asks the running job to stop."""
         if message:
             self._output.seek(0)
@@ -166,7 +167,7 @@ class Workers(Executor):
 
     def _run(self, process: _Process, task: _Task) -> None:
         try:
-            process.tell(pickle.dumps(task.call, pickle.HIGHEST_PROTOCOL))
+            process.tell(pickled(task.call))
         except Exception as error:
             task.future.set_exception(error)
             return
@@ -183,7 +184,7 @@ class Workers(Executor):
                     break
             match event:
                 case _Task() if event is task and not stopping:
-                    process.tell(b"")
+                    process.tell([])
                     stopping = True
                     deadline = deadline and time.monotonic() + _PATIENCE
                 case ("started",):

@@ -81,11 +81,8 @@ def _views_to_copies(
 def _partition(original: Callable[..., Any], partitioner: Any, program: ExportedProgram) -> Any:
     """Asking if a node is a weight rebuilds a table of all weights. A partitioner adds none."""
     with ExitStack() as stack:
-        for name in (
-            "inputs_to_parameters",
-            "inputs_to_buffers",
-            "inputs_to_lifted_tensor_constants",
-        ):
+        for kind in ("parameters", "buffers", "lifted_tensor_constants"):
+            name = f"inputs_to_{kind}"
             table, stored = getattr(program.graph_signature, name), vars(ExportGraphSignature)[name]
 
             def known(signature: Any, table: Any = table, stored: Any = stored) -> Any:
