@@ -96,7 +96,9 @@ def _boundary(
 def _activations(part: Part, *names: str) -> str | None:
     """The integer type that these ops are expected to have, before they are lowered."""
     adapter, floats = part.region.adapter, {*part.region.spared, *part.answer.verdicts.rejected}
-    return None if floats.intersection(names) else adapter.kind.activations.get(adapter.scheme)
+    if floats.intersection(names) or not adapter.kind.passes_integers:
+        return None
+    return adapter.kind.activations.get(adapter.scheme)
 
 
 def _dequantizer(source: Part, name: str) -> str:

@@ -93,6 +93,8 @@ class Backend(ABC):
     """Whether it can run an op that is not quantized."""
     takes_any_grid: ClassVar[bool] = False
     """Whether an input may have any scale and zero point, so that a producer's can be adopted."""
+    passes_integers: ClassVar[bool] = True
+    """Whether a delegate can take and give quantized tensors, and not only floats."""
     quantizes_bodies: ClassVar[bool] = False
     """Whether its quantizer is to see the bodies of `cond` and `while_loop` too."""
     takes_moves_alone: ClassVar[bool] = True

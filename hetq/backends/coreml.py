@@ -17,6 +17,7 @@ class CoreMl(Backend):
     activations = {"int8": "uint8"}
     Options = ObserverOptions
     takes_float = True
+    passes_integers = False
     note = "The .pte runs on Apple devices. The simulation leaves out its 16-bit float arithmetic."
 
     @classmethod

@@ -29,6 +29,9 @@ class OpenVino(Backend):
     title = "OpenVINO"
     schemes = {"int8": "8-bit activations, 7-bit weights per channel", "none": "Float"}
     activations = {"int8": "uint8"}
+    # It compiles a quantize as a rounding in float and a dequantize as nothing, so neither can
+    # stand without the other.
+    passes_integers = False
     Options = OpenVinoOptions
     runs_on = "runtime"
     takes_float = True

@@ -24,6 +24,9 @@ def plan_handoffs(
 ) -> Handoffs:
     """The cheapest hand-offs that are right. Every part has been lowered with float at its ends."""
     lowered = [part.answer.lowered for part in parts if part.answer.lowered]
+    for part, region in zip(parts, lowered, strict=True):
+        if not part.region.adapter.kind.passes_integers:
+            refused = {*refused, *region.quantized.inputs, *region.gives}
 
     def mode(tensor: str) -> str:
         step = model.program.by_name.get(tensor)
