@@ -11,7 +11,7 @@ from hetq.errors import HetqError, Superseded
 from hetq.inputs import Sample
 from hetq.lowering.cache import Cache, key_of
 from hetq.lowering.calibration import Calibrate, Stats, combine
-from hetq.lowering.guards import float_ops
+from hetq.lowering.guards import Guards, float_ops
 from hetq.lowering.jobs import Lower
 from hetq.lowering.narrowing import narrow
 from hetq.lowering.placement import Partition, settle
@@ -28,7 +28,7 @@ from hetq.result import Histogram, Preview
 @dataclass(frozen=True)
 class Calibration:
     stats: Mapping[str, Stats]
-    guards: Mapping[str, str]
+    guards: Guards
 
 
 class Engine:
@@ -55,7 +55,7 @@ class Engine:
         return self.prepared.stash(self._samples)
 
     @property
-    def guards(self) -> Mapping[str, str]:
+    def guards(self) -> Guards:
         return self.calibration.guards if self.calibration else self.prepared.static_guards
 
     @property
@@ -148,9 +148,8 @@ class Engine:
             u: why.reason for u, why in probes.guess(Region(adapter, units)).rejected.items()
         }
         if not adapter.kind.takes_float:
-            reasons |= {
-                u: f"it must stay in float: {self.guards[u]}" for u in units if u in self.guards
-            }
+            guards = self.guards.on(adapter)
+            reasons |= {u: f"it must stay in float: {guards[u]}" for u in units if u in guards}
         rejected = {name: reasons[owners[name]] for name in nodes if owners.get(name) in reasons}
         unknown = sum(
             name in owners and name not in rejected and probes.unknown(adapter, owners[name])
@@ -197,7 +196,7 @@ class Engine:
                 on_done()
 
         for adapter, units in wanted.items():
-            for shape, region in probes.wanted(adapter, units, self.guards).items():
+            for shape, region in probes.wanted(adapter, units, self.guards.on(adapter)).items():
                 key = key_of("probe", structure(self.model, region.units), region)
                 if answer := self.cache.get(key):
                     probes.learn(adapter, shape, answer.verdicts)

@@ -1,9 +1,11 @@
 """Ops that must stay in float, because quantizing them would wreck the result."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 
+from hetq.backends.registry import Adapter
 from hetq.ir import ops
 from hetq.ir.program import Program, Ref, Spec, Step, Weight, is_float, leaves
 from hetq.ir.tensors import Contents
@@ -11,10 +13,13 @@ from hetq.lowering.calibration import Stats
 from hetq.lowering.model import FloatModel
 
 _MASKING = -30.0
-"""A constant below this, on its way to a softmax, is there to switch scores off."""
+"""A constant below this, on its way to a softmax or a maximum, is there to switch scores off."""
 _SENTINEL = 1e9
 """A value beyond this stands for infinity, wherever it goes."""
+_LOW_SENTINEL = -1e4
+"""So does a constant below this."""
 _SOFTMAXES = {"softmax", "_softmax", "log_softmax", "_log_softmax", "scaled_dot_product_attention"}
+_SOFTMAXES |= {"logsumexp", "max", "amax", "argmax", "topk"}
 _FILLS = {"full", "full_like", "new_full", "fill", "scalar_tensor", "masked_fill", "where", "pad"}
 _CASTS = {"to", "_to", "type_as"}
 _CARRIERS = (
@@ -28,14 +33,56 @@ _CARRIERS = (
 _EXACT_USES = {"eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "round", "trunc", "sin", "cos"}
 
 
-def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> dict[str, str]:
-    """The reason, by unit."""
+_NORMS = {"layer_norm", "native_layer_norm", "rms_norm", "group_norm", "native_group_norm"}
+_OUTLIER = 12
+"""Times the RMS. Squared, as in a norm, it leaves typical values two of 256 levels."""
+
+
+@dataclass(frozen=True)
+class Guards:
+    """The reason for each unit."""
+
+    always: Mapping[str, str]
+    at_8_bits: Mapping[str, str]
+    """With these added for a backend that would decompose the op into 8-bit arithmetic."""
+
+    def on(self, adapter: Adapter) -> Mapping[str, str]:
+        kind = adapter.kind
+        narrow = not kind.takes_float and kind.activations.get(adapter.scheme) == "int8"
+        return self.at_8_bits if narrow else self.always
+
+
+def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> Guards:
+    if model.quantized:
+        return Guards({}, {})
+    always = _always(model, contents, stats)
+    return Guards(always, dict(_at_8_bits(model, stats)) | always)
+
+
+def _at_8_bits(model: FloatModel, stats: Mapping[str, Stats]) -> Iterator[tuple[str, str]]:
+    for step in model.program.steps:
+        unit, given = model.units[step.name], step.arguments
+        if step.base == "scaled_dot_product_attention":
+            if given.get("is_causal") or given.get("attn_mask"):
+                yield unit, "its mask would swamp the scores in 8 bits"
+        elif step.base in _NORMS and step.reads and (seen := stats.get(step.reads[0])):
+            if max(-seen.low, seen.high) > _OUTLIER * seen.rms:
+                yield unit, "its input has outliers, which leave nothing of a variance in 8 bits"
+
+
+def _always(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> dict[str, str]:
     program = model.program
     found = {
         "the calibration data takes only one of its branches": (
             step.name
             for step in program.steps
             if step.base == "cond" and (test := stats.get(step.reads[0])) and test.low == test.high
+        ),
+        "its tensors are not float32, which quantizers need": (
+            step.name
+            for step in program.steps
+            for value in leaves([program.values[name] for name in (step.name, *step.reads)])
+            if is_float(value) and value.dtype != torch.float32
         ),
         "it computes exact whole numbers in float": _exact(program),
         "it handles a mask or sentinel value that would swamp an integer range": _sentinels(
@@ -73,7 +120,8 @@ def _sentinels(program: Program, contents: Contents, stats: Mapping[str, Stats])
 
     def extremes(name: str) -> Iterator[float]:
         if name in stats and (stats[name].unbounded or name in program.inputs):
-            yield -float("inf") if stats[name].unbounded else stats[name].low
+            huge = stats[name].unbounded or max(-stats[name].low, stats[name].high) >= _SENTINEL
+            yield _SENTINEL if huge else max(stats[name].low, _MASKING)
         step = program.by_name.get(name)
         if step and (carries(step) or step.base in _SOFTMAXES) and is_float(step.value):
             for leaf in leaves((step.args, step.kwargs)):
@@ -81,13 +129,17 @@ def _sentinels(program: Program, contents: Contents, stats: Mapping[str, Stats])
                     yield from map(float, torch.aminmax(contents[leaf.key].detach()))
                 elif isinstance(leaf, (int, float)) and ops.family(step.base) not in ops.MOVES:
                     # `scores - 1e4 * mask` masks too; a size or an index is no value.
-                    if step.base == "mul" and leaf >= 1e4:
-                        yield -leaf
+                    if step.base == "mul" and -_LOW_SENTINEL <= leaf < _SENTINEL:
+                        yield _MASKING
                     elif isinstance(leaf, float) or step.base in _FILLS | {"mul"}:
                         yield min(leaf, 0) if isinstance(leaf, int) else leaf
 
     found = {name: list(extremes(name)) for name in program.values}
-    huge = {name for name, values in found.items() if any(abs(v) >= _SENTINEL for v in values)}
+    huge = {
+        name
+        for name, values in found.items()
+        if any(not _LOW_SENTINEL < v < _SENTINEL for v in values)
+    }
     low = {name for name, values in found.items() if any(v <= _MASKING for v in values)}
     softmaxes = [step.name for step in program.steps if step.base in _SOFTMAXES]
     masks = _downstream(program, low, carries) & _upstream(program, softmaxes, carries)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from hetq.backends import registry
 from hetq.backends.registry import Adapter
+from hetq.lowering.guards import Guards
 from hetq.lowering.model import FloatModel
 from hetq.lowering.regions import cut
 from hetq.lowering.values import Answer, Region, Rejection
@@ -51,14 +52,14 @@ def settle(
     model: FloatModel,
     plan: Plan,
     requested: Mapping[str, str],
-    guards: Mapping[str, str],
+    guards: Guards,
     answerer: Answerer,
 ) -> Partition:
     adapters = {PORTABLE: registry.adapter(registry.PORTABLE_TARGET), **registry.adapters(plan)}
     adapters[_NOWHERE] = adapters[PORTABLE]
     where = {unit: requested.get(unit, plan.default) for unit in model.reads}
     moves: dict[str, tuple[Move, ...]] = {}
-    spared = {} if model.quantized else dict(guards)
+    spared = dict(guards.always)
 
     def move(unit: str, rejection: Rejection) -> None:
         target = where[unit]
@@ -75,9 +76,13 @@ def settle(
         return Region(adapter, units, floats, last and adapter.kind.takes_float)
 
     while True:
-        for unit, reason in spared.items():
-            while not adapters[where[unit]].kind.takes_float:
-                move(unit, Rejection("guarded", f"it must stay in float: {reason}"))
+        for unit in guards.at_8_bits:
+            while not (adapter := adapters[where[unit]]).kind.takes_float and unit in guards.on(
+                adapter
+            ):
+                move(
+                    unit, Rejection("guarded", f"it must stay in float: {guards.on(adapter)[unit]}")
+                )
         cuts = [(target, region(target, units)) for target, units in cut(model.reads, where)]
         regions = [region for target, region in cuts if target != _NOWHERE]
         answers = answerer(regions)

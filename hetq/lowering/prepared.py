@@ -4,14 +4,14 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from hetq.inputs import Sample
 from hetq.ir.describe import macs
 from hetq.ir.program import Weight
-from hetq.lowering.guards import float_ops
+from hetq.lowering.guards import Guards, float_ops
 from hetq.lowering.model import FloatModel, SourceModel
 from hetq.lowering.probes import Probes
 from hetq.lowering.snapshot import Snapshot, Stash
@@ -34,7 +34,7 @@ class Prepared:
         return Probes(self.model)
 
     @cached_property
-    def static_guards(self) -> Mapping[str, str]:
+    def static_guards(self) -> Guards:
         return float_ops(self.model, self.contents, {})
 
     def stash(self, samples: Iterable[Sample]) -> Stash:

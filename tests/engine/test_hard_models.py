@@ -77,6 +77,21 @@ RIGHT = {
     "mask from an input": lambda: attention(
         lambda m, scores, keep: scores + (1.0 - keep) * -1e4, torch.tensor([[1.0, 1, 1, 1, 0, 0]])
     ),
+    "causal attention": lambda: (
+        Net(
+            lambda m, x: F.scaled_dot_product_attention(m.f(x), x, x, is_causal=True),
+            f=nn.Linear(8, 8),
+        ),
+        (torch.randn(1, 2, 6, 8),),
+    ),
+    "norm of outliers": lambda: (
+        Net(lambda m, x: m.f(m.norm(x)[..., 1:]), norm=nn.LayerNorm(257), f=nn.Linear(256, 8)),
+        (torch.randn(8, 257).index_fill(1, torch.tensor(0), 60),),
+    ),
+    "wide window": lambda: (
+        Net(lambda m, x: F.avg_pool2d(m.f(x), 32), f=nn.Conv2d(3, 8, 1, bias=False)),
+        (torch.randn(1, 3, 64, 64),),
+    ),
     "wide mean": lambda: (
         Net(lambda m, x: m.f(x).mean(dim=(1, 2)), f=nn.Conv1d(8, 256, 1)),
         (torch.randn(1, 8, 400),),
@@ -144,6 +159,14 @@ def test_it_is_right(name, where):
         assert min(sqnr(fresh(*inputs), run(*inputs)[0]) for _ in range(3)) >= 25
     elif where == "u85":
         assert result.delegates
+
+
+def test_a_half_precision_model_runs_unquantized():
+    case = Net(lambda m, x: m.f(x).relu(), f=nn.Linear(8, 8)).half(), (torch.randn(4, 8).half(),)
+    with opened(case, "cut") as project:
+        result = project.verify()
+    assert result.ok
+    assert "not float32" in result.nodes["linear"].reason
 
 
 def test_a_mask_that_the_calibration_data_never_uses_still_masks():

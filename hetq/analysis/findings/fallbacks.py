@@ -43,6 +43,8 @@ def turned_down(now: Situation) -> Iterator[Finding]:
             offers = [*fixes.move(now, nodes, actual)]
         else:
             offers = [*fixes.to_takers(now, nodes)]
+        if cause == "guarded" and "8 bits" in reason:
+            offers += fixes.widen(now, nodes, target)
         if cause in ("crashed", "hung"):
             offers += fixes.run_on_portable(now, nodes)
         yield Finding(
