@@ -60,14 +60,20 @@ def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats])
 
 
 def _at_8_bits(model: FloatModel, stats: Mapping[str, Stats]) -> Iterator[tuple[str, str]]:
+    narrow = narrow_averages(model.program, stats)
     for step in model.program.steps:
-        unit, given = model.units[step.name], step.arguments
+        unit, seen = model.units[step.name], stats.get(step.reads[0]) if step.reads else None
         if step.base == "scaled_dot_product_attention":
-            if given.get("is_causal") or given.get("attn_mask"):
+            if step.arguments.get("is_causal") or step.arguments.get("attn_mask"):
                 yield unit, "its mask would swamp the scores in 8 bits"
-        elif step.base in _NORMS and step.reads and (seen := stats.get(step.reads[0])):
-            if max(-seen.low, seen.high) > _OUTLIER * seen.rms:
-                yield unit, "its input has outliers, which leave nothing of a variance in 8 bits"
+        elif step.base in _NORMS and seen and max(-seen.low, seen.high) > _OUTLIER * seen.rms:
+            yield unit, "its input has outliers, which leave nothing of a variance in 8 bits"
+        elif step.origin in narrow and "pool" in step.base and not is_global_pool(step):
+            yield unit, "a pool works on its input's scale, too coarse for this average in 8 bits"
+
+
+def is_global_pool(step: Step) -> bool:
+    return step.base == "adaptive_avg_pool2d" and step.args[1] == [1, 1]
 
 
 def _always(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> dict[str, str]:

@@ -62,8 +62,7 @@ class RegionQuantizer(Quantizer):
             for node, origin in marked.items():
                 spec = getattr(node.meta.get(Q_ANNOTATION_KEY), "output_qspec", None)
                 averages = "mean" in str(node.target) or "avg" in str(node.target)
-                shares = isinstance(spec, SharedQuantizationSpec) or "pool" in str(node.target)
-                if origin in self._narrow and averages and shares:
+                if origin in self._narrow and averages and isinstance(spec, SharedQuantizationSpec):
                     self.repairs[origin or ""] = (
                         "it is kept in float: its quantizer would reuse its input's scale, "
                         "which is far too coarse for an average"
