@@ -101,6 +101,8 @@ class Backend(ABC):
     """Whether it makes a delegate of ops that only reshape."""
     folds_weights: ClassVar[bool] = True
     """Whether it wants weights as integers: `fold_quantize` of `convert_pt2e`."""
+    overhead: ClassVar[float] = 0
+    """Seconds that any region may take, beyond hetq's own allowance, before it counts as hung."""
     deployable: ClassVar[bool] = True
     """False if no real compiler is behind it. hetq then simulates it, and writes no `.pte`."""
 

@@ -16,6 +16,7 @@ class CoreMl(Backend):
     }
     activations = {"int8": "uint8"}
     Options = ObserverOptions
+    overhead = 300  # its quantizer traces each of its patterns again for every graph
     takes_float = True
     passes_integers = False
     note = "The .pte runs on Apple devices. The simulation leaves out its 16-bit float arithmetic."
@@ -41,8 +42,11 @@ class CoreMl(Backend):
 
         from torchao.quantization import pt2e
 
-        plain = pt2e.PerChannelMinMaxObserver if "channel" in str(spec.qscheme) else None
-        observer = plain or (pt2e.MinMaxObserver if constant else pt2e.HistogramObserver)
+        if "channel" in str(spec.qscheme):
+            axis = spec.observer_or_fake_quant_ctr(qscheme=spec.qscheme, dtype=spec.dtype).ch_axis
+            observer = pt2e.PerChannelMinMaxObserver
+            return replace(spec, observer_or_fake_quant_ctr=observer, ch_axis=axis)
+        observer = pt2e.MinMaxObserver if constant else pt2e.HistogramObserver
         return super().adjust(replace(spec, observer_or_fake_quant_ctr=observer), constant)
 
     def partitioner(self) -> Any:

@@ -95,13 +95,21 @@ class ScopedQuantizer(Quantizer):
         qat = preparing_for_qat()
         if quantizer.rewrite(alone) and not qat:
             fold_batch_norms(alone)
-        alone.recompile()
-        alone = quantizer.transform_for_annotation(alone)
+        alone = _weights_first(quantizer.transform_for_annotation(_weights_first(alone)))
         quantizer.annotate(alone)
         quantizer.validate(alone)
         if qat:
             respecify(alone.graph, _faked)
         return alone
+
+
+def _weights_first(module: fx.GraphModule) -> fx.GraphModule:
+    """As in an exported module. Arm fuses a convolution and a batch norm only if they adjoin."""
+    first = next(node for node in module.graph.nodes if node.op not in ("placeholder", "get_attr"))
+    for weight in module.graph.find_nodes(op="get_attr"):
+        first.prepend(weight)
+    module.recompile()
+    return module
 
 
 def _faked(spec: QuantizationSpec, constant: bool) -> QuantizationSpec:

@@ -201,7 +201,7 @@ class Engine:
                 if answer := self.cache.get(key):
                     probes.learn(adapter, shape, answer.verdicts)
                     continue
-                timeout = self.prepared.timeout(region.units)
+                timeout = self.prepared.timeout(region.units) + adapter.kind.overhead
                 job = Lower(key, self.prepared.snapshot, region, None, timeout, work is None)
                 landing = partial(landed, key, adapter, shape)
                 flights.append(self.scheduler.start(key, job, ALWAYS, landing))
@@ -239,6 +239,7 @@ class Engine:
             names = self.model.region(region.units).values
             own = {name: stats[name] for name in names if name in stats}
             timeout = self.prepared.timeout(region.units, self.samples.count)
+            timeout += region.adapter.kind.overhead
             snapshot, calibration = self.prepared.snapshot, (self.samples, own)
             job = Lower(key, snapshot, region, calibration, timeout, shortcuts=self.shortcuts)
             flights[region] = self.scheduler.start(key, job, work, partial(landed, key, region))

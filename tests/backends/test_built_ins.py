@@ -98,6 +98,17 @@ def test_openvino_is_right_by_default(make):
     assert result.accuracy.measured_on == "runtime" and result.accuracy.sqnr_db > 28
 
 
+@pytest.mark.extras
+def test_openvino_meets_an_integer_neighbour_in_float():
+    plan = {
+        "targets": {"cpu": TARGETS["cpu"], "ov": {"backend": "openvino"}},
+        "default": "cpu",
+        "rules": [{"target": "ov", "modules": ["b"]}],
+    }
+    result = verified(cnn(), plan)
+    assert result.ok and {boundary.kind for boundary in result.boundaries} == {"float"}
+
+
 @pytest.mark.pretrained
 def test_resnet_over_openvino_and_xnnpack(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")

@@ -61,9 +61,10 @@ class Compiled(torch.fx.Interpreter):
     """Runs the TOSA delegates' bytes on the reference model."""
 
     def call_function(self, target, args, kwargs):
-        if target is torch.ops.higher_order.executorch_call_delegate and target_of(
-            args[0]
-        ) != "cpu":
+        if (
+            target is torch.ops.higher_order.executorch_call_delegate
+            and target_of(args[0]) != "cpu"
+        ):
             code = hetq.backends.DelegateCode("", args[0].processed_bytes, ())
             return registry.adapter(Target(backend="tosa")).create().run(code, args[1:])
         return super().call_function(target, args, kwargs)
