@@ -123,7 +123,6 @@ def test_resnet_over_openvino_and_xnnpack(monkeypatch):
     assert [delegate.target for delegate in result.delegates] == ["cpu", "ov", "cpu"]
     run = on_runtime(result.pte)
     got, wanted = torch.cat([run(*s)[0] for s in data]), torch.cat([module(*s) for s in data])
-    print("resnet", sqnr(wanted, got), result.accuracy, [f.message for f in result.findings])
     assert sqnr(wanted, got) >= 30
 
 

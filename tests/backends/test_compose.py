@@ -93,7 +93,6 @@ def check_against_engine(module, example, chosen, reverse):
 
     run = Compiled(edge.exported_program().module(check_guards=False)).run
     got, wanted = (torch.cat([call(*sample) for sample in data]) for call in (run, module))
-    print("compose", sqnr(wanted, got), "engine", engine.accuracy.sqnr_db)
     assert sqnr(wanted, got) == pytest.approx(engine.accuracy.sqnr_db, abs=1)
     assert edge.to_executorch().buffer
 

@@ -80,7 +80,7 @@ def test_the_examples_conform_and_are_short(examples, name):
 
 
 @pytest.mark.extras
-def test_the_installed_package_is_in_the_tray_and_builds_the_demo(tmp_path):
+def test_the_installed_package_is_listed_and_builds_the_demo(tmp_path):
     install = ["uv", "pip", "install", "-q", "--no-deps", "--python", sys.executable]
     subprocess.run([*install, "--target", tmp_path / "site", EXAMPLES], check=True)
 
