@@ -72,6 +72,10 @@ def resolve(name: str) -> Any:
         return reduce(getattr, path, import_module("executorch.exir.dialects._ops").ops.edge)
     if prefix in (*_PYTHON_MODULES, "builtins"):
         return getattr(import_module(prefix), path[0])
+    if prefix == "torchvision":
+        import_module(prefix)
+    if not hasattr(getattr(torch.ops, prefix), path[0]):
+        raise InputError(f"{name} is a custom operator, which hetq cannot run. Use ATen ops there.")
     return reduce(getattr, path, getattr(torch.ops, prefix))
 
 

@@ -29,7 +29,7 @@ from hetq.lowering.ports import adopt_grids, integer_name, output_names, with_ha
 from hetq.lowering.quantize import quantize
 from hetq.lowering.runtime import has_kernel
 from hetq.lowering.snapshot import float_values
-from hetq.lowering.values import Answer, Lowered, Rejection, Verdicts
+from hetq.lowering.values import Answer, Cause, Lowered, Rejection, Verdicts
 from hetq.lowering.verdicts import read_verdicts
 from hetq.lowering.worker import checkpoint
 from hetq.upstream.shortcuts import shortcuts
@@ -73,8 +73,6 @@ def lower_region(job: Lower) -> Answer:
     try:
         with shortcuts(checkpoint, enabled=job.shortcuts):
             return _lower(job)
-    except (MemoryError, OSError):
-        raise  # the machine's fault, which must not be cached as the backend's
     except (Exception, SystemExit) as error:
         root: BaseException = error
         while root.__cause__:
@@ -83,7 +81,12 @@ def lower_region(job: Lower) -> Answer:
         reason = f"raised {type(root).__name__}: {first[:300]}".rstrip(":. ")
         frames = "".join(f"\n  in {f.name}" for f in traceback.extract_tb(root.__traceback__)[-4:])
         detail = f"{type(root).__name__}: {str(root)[:1500]}{frames}"
-        return Answer(Verdicts(), failure=Rejection("raised", reason, detail))
+        # The machine's fault must not pass for the backend's answer, or be cached as one.
+        machine = (
+            isinstance(root, (MemoryError, OSError, ImportError)) or "allocate memory" in first
+        )
+        cause: Cause = "crashed" if machine else "raised"
+        return Answer(Verdicts(), failure=Rejection(cause, reason, detail))
 
 
 def _lower(job: Lower) -> Answer:

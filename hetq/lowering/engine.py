@@ -187,7 +187,7 @@ class Engine:
         probes, flights = self.prepared.probes, []
 
         def landed(key: str, adapter: Adapter, shape: str, answer: Answer | WorkerLost) -> None:
-            if isinstance(answer, Answer):
+            if isinstance(answer, Answer) and answer.repeatable:
                 self.cache.put(key, answer)
             probes.learn(
                 adapter, shape, answer.verdicts if isinstance(answer, Answer) else Verdicts()
@@ -223,7 +223,7 @@ class Engine:
                 cause = "hung" if outcome.how.startswith("hung") else "crashed"
                 failure = Rejection(cause, outcome.how, outcome.output or None)  # type: ignore[arg-type]
                 outcome = Answer(Verdicts(), failure=failure)
-            else:
+            elif outcome.repeatable:
                 self.cache.put(key, outcome)
             with self._lock:
                 self._answers[region] = outcome

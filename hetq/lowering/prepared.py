@@ -3,10 +3,13 @@
 import os
 import shutil
 import tempfile
+import uuid
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+
+import psutil
 
 from hetq.inputs import Sample
 from hetq.ir.describe import macs
@@ -17,17 +20,25 @@ from hetq.lowering.probes import Probes
 from hetq.lowering.snapshot import Snapshot, Stash
 
 
+def _scratch_folder() -> Path:
+    """A killed process cannot remove its own, so the next one does."""
+    for folder in Path(tempfile.gettempdir()).glob("hetq-scratch-*-*"):
+        owner = folder.name.split("-")[2]
+        if owner.isdigit() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(folder, ignore_errors=True)
+    return Path(tempfile.mkdtemp(prefix=f"hetq-scratch-{os.getpid()}-"))
+
+
 class Prepared:
     def __init__(self, source: SourceModel) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="hetq-"))
+        self._folder = _scratch_folder()
         self.close = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        self._names = iter(range(1 << 62))
         self.model: FloatModel = source.functional()
         self.contents = source.contents
 
     @cached_property
     def snapshot(self) -> Snapshot:
-        return Snapshot.write(self._folder / "model.bin", self.model, self.contents)
+        return Snapshot.write(self._new_file(), self.model, self.contents)
 
     @cached_property
     def probes(self) -> Probes:
@@ -38,7 +49,10 @@ class Prepared:
         return float_ops(self.model, self.contents, {})
 
     def stash(self, samples: Iterable[Sample]) -> Stash:
-        return Stash.write(self._folder / f"samples{next(self._names)}.bin", samples)
+        return Stash.write(self._new_file(), samples)
+
+    def _new_file(self) -> Path:
+        return self._folder / f"{uuid.uuid4().hex}.bin"
 
     def timeout(self, units: Sequence[str], samples: int = 1) -> float:
         """Seconds after which a job on these units counts as hung: some 20 times what it needs."""

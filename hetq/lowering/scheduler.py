@@ -9,6 +9,8 @@ from typing import Any
 from hetq.errors import HetqError, Superseded
 from hetq.lowering.workers import WorkerLost
 
+_OURS = "hetq.errors.InputError: "
+
 
 @dataclass(frozen=True, eq=False)
 class Work:
@@ -91,7 +93,9 @@ class Scheduler:
                 raise Superseded("The plan or the data changed before this work was done.")
             if error := next((flight.error for flight in flights if flight.error), None):
                 cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
-                raise HetqError(f"A worker failed while {stage}: {cause[0]}") from error
+                raise HetqError(
+                    f"A worker failed while {stage}: {cause[0].removeprefix(_OURS)}"
+                ) from error
             if flights:
                 work.report(stage, done, len(flights))
         return [flight.outcome for flight in flights]

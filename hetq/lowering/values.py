@@ -102,3 +102,7 @@ class Answer:
     verdicts: Verdicts
     lowered: Lowered | None = None
     failure: Rejection | None = None
+
+    @property
+    def repeatable(self) -> bool:
+        return self.failure is None or self.failure.cause == "raised"

@@ -52,7 +52,7 @@ def read_verdicts(
             said = words.get((origin_of(worst), base(worst)))
             reason = repairs.get(unit) or _reason(worst, backend, said)
             if ops.family(model.operator(unit)) != base(worst) and len(pieces[unit]) > 1:
-                reason = f"it decomposes into {base(worst)} among others, and {reason}"
+                reason = f"it decomposes into {_called(worst)} among others, and {reason}"
             taken = [_weight(node) for node in pieces[unit] if node not in left]
             if preserved(worst):
                 rejected[unit] = Rejection("undecomposed", reason, said)
@@ -65,6 +65,10 @@ def read_verdicts(
                 if base(worst) in ops.HEAVY and _quantized(worst) and not model.quantized:
                     needless.append(unit)
     return Verdicts(rejected, partly, tuple(needless))
+
+
+def _called(node: fx.Node) -> str:
+    return "cast" if "to_dim_order" in base(node) else base(node).lstrip("_")
 
 
 def _weight(node: fx.Node) -> int:
@@ -84,7 +88,7 @@ def _quantized(node: fx.Node) -> bool:
 
 def _reason(node: fx.Node, backend: Backend, said: str | None) -> str:
     """The cause in plain words. Where the backend is silent or vague, the node itself tells."""
-    op, who = base(node).lstrip("_"), backend.title
+    op, who = _called(node), backend.title
     around = (node, *node.all_input_nodes)
     values = [v for n in around for v in leaves(n.meta.get("val")) if isinstance(v, torch.Tensor)]
     if backend.supports(node) is False:

@@ -58,6 +58,7 @@ class _Process:
             # A fixed hash seed keeps the order of sets, and so the compiled bytes, the same.
             env={
                 **os.environ,
+                "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
                 "PYTHONHASHSEED": "0",
                 "OMP_NUM_THREADS": "1",
                 "MKL_NUM_THREADS": "1",
@@ -156,6 +157,8 @@ class Workers(Executor):
                     return
                 task = min(self._waiting, key=lambda task: task.background)
                 self._waiting.remove(task)
+                if not process.alive():  # killed while idle, which is not this job's fault
+                    process = _Process()
                 self._running[process] = task
             with contextlib.suppress(InvalidStateError):  # cancelled just as it ended
                 if not task.future.cancelled():

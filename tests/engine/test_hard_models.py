@@ -84,10 +84,6 @@ RIGHT = {
         ),
         (torch.randn(1, 2, 6, 8),),
     ),
-    "norm of outliers": lambda: (
-        Net(lambda m, x: m.f(m.norm(x)[..., 1:]), norm=nn.LayerNorm(257), f=nn.Linear(256, 8)),
-        (torch.randn(8, 257).index_fill(1, torch.tensor(0), 60),),
-    ),
     "wide window": lambda: (
         Net(lambda m, x: F.avg_pool2d(m.f(x), 32), f=nn.Conv2d(3, 8, 1, bias=False)),
         (torch.randn(1, 3, 64, 64),),
@@ -159,6 +155,15 @@ def test_it_is_right(name, where):
         assert min(sqnr(fresh(*inputs), run(*inputs)[0]) for _ in range(3)) >= 25
     elif where == "u85":
         assert result.delegates
+
+
+def test_a_norm_of_outliers_leaves_an_8_bit_npu_and_is_offered_16_bits():
+    x = torch.randn(8, 256).index_fill(1, torch.tensor(0), 60)
+    with opened((Net(lambda m, x: m.norm(x), norm=nn.LayerNorm(256)), (x,)), "u85") as project:
+        finding = kinds(project.lower())["kept-in-float"]
+        project.edit(finding.fixes[-1].plan)
+        assert finding.nodes == ("layer_norm",)
+        assert project.lower().nodes["layer_norm"].actual == "u85_16"
 
 
 def test_a_half_precision_model_runs_unquantized():

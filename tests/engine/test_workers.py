@@ -1,0 +1,57 @@
+"""Worker processes die, hang and get cancelled without harm, and never outlive their parent."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support import Net, cnn, plan
+
+import hetq
+from hetq.lowering.workers import WorkerLost, shared_workers
+
+
+def test_a_worker_that_is_killed_for_memory_says_so_and_is_replaced():
+    workers = shared_workers()
+    with pytest.raises(WorkerLost, match="lack of memory"):
+        workers.submit(exec, "import os; os.kill(os.getpid(), 9)").result()
+    assert workers.submit(os.getppid).result() == os.getpid()
+
+
+def test_a_custom_operator_is_named():
+    @torch.library.custom_op("mine::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    twice.register_fake(torch.empty_like)
+    with (
+        hetq.open((Net(lambda m, x: twice(x)), (torch.randn(2),)), plan=plan()) as project,
+        pytest.raises(hetq.HetqError, match=r"mine\.twice\.default is a custom operator"),
+    ):
+        project.lower()
+
+
+UNGUARDED_SCRIPT = """
+import time, torch, hetq
+project = hetq.open((torch.nn.Linear(2, 2), (torch.randn(1, 2),)))
+project.lower(lambda step: (print("busy", flush=True), time.sleep(60)))
+"""
+
+
+def test_a_killed_process_leaves_no_worker_and_its_scratch_files_are_swept(tmp_path):
+    (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
+    with psutil.Popen([sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline() == b"busy\n"
+        while not (workers := parent.children()):
+            time.sleep(0.05)
+        parent.kill()
+    _, alive = psutil.wait_procs(workers, timeout=30)
+    assert [worker for worker in alive if worker.status() != psutil.STATUS_ZOMBIE] == []
+    with hetq.open(cnn()) as project:
+        project.predict(wait=False)
+    assert list(Path(tempfile.gettempdir()).glob(f"hetq-scratch-{parent.pid}-*")) == []
