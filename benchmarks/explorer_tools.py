@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -54,9 +55,12 @@ def server(code: str, model: Path) -> Iterator[tuple[str, psutil.Process]]:
     """Runs `code`, with `{model}` and `{port}` filled in, and waits until it listens."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
+    # Otherwise one run would start from the edits that the last one saved.
+    saved = tempfile.TemporaryDirectory()
+    env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
     process = subprocess.Popen(
         [sys.executable, "-c", _LOOPBACK_ONLY + code.format(model=str(model), port=port)],
-        env={key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")},
+        env=env | {"HETQ_DATA_DIR": saved.name},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     )
@@ -72,6 +76,7 @@ def server(code: str, model: Path) -> Iterator[tuple[str, psutil.Process]]:
             process.wait(15)
         except subprocess.TimeoutExpired:
             process.kill()
+        saved.cleanup()
 
 
 def wait_until_idle(process: psutil.Process) -> None:

@@ -1,5 +1,6 @@
 """A model, its data and its plan: the one core behind the GUI, the CLI and Python."""
 
+import copy
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
 
-from hetq.analysis import findings
+from hetq.analysis import findings, gate
 from hetq.analysis.situation import Situation
 from hetq.analysis.verify import Evaluation, Verifier, simulate
 from hetq.analysis.views import view
@@ -151,6 +152,17 @@ class Project:
     def can_redo(self) -> bool:
         return bool(self._future)
 
+    @property
+    def history(self) -> tuple[tuple[Plan, ...], tuple[Plan, ...]]:
+        """The plans that `undo` and `redo` lead to, the nearest last."""
+        with self._editing:
+            return tuple(self._past), tuple(self._future)
+
+    def restore(self, past: Iterable[Plan], plan: Plan, future: Iterable[Plan]) -> None:
+        with self._editing:
+            self._switch(plan)
+            self._past, self._future = list(past), list(future)
+
     def set_data(self, data: DataSource | None, eval_data: DataSource | None = None) -> None:
         inputs = self._load(data, eval_data)
         with self._editing:
@@ -233,14 +245,36 @@ class Project:
         confirmed = self._confirm(now, work)
         if not (result := self._result(now, confirmed)).ok:
             return result
-        partition, handoffs = hand_off(engine, now.plan, confirmed.partition, work)
-        linked = replace(confirmed, partition=partition, state="verified", linked=handoffs)
+        linked = self._link(now, confirmed, work)
         found = Verifier(engine, confirmed, linked, self._evaluation(now), work).verify()
         if now is not self._now:
             raise Superseded("The plan or the data changed before this work was done.")
         self._shown = linked
-        result = replace(self._result(now, linked, found.findings), accuracy=found.accuracy)
+        result = self._result(now, linked, [*found.findings, *gate.unmet(linked, found.pte)])
+        size = len(found.pte) if found.pte and result.deployable else None
+        result = replace(result, accuracy=found.accuracy, pte_bytes=size)
         return replace(result, pte=found.pte) if result.ok and result.deployable else result
+
+    def try_plan(self, plan: PlanSource, progress: OnProgress = None) -> Result:
+        """`verify` for another plan. The project keeps its own, and shares the work."""
+        other, now = load_plan(plan), self._now
+        self._engine(now)
+        twin = copy.copy(self)
+        twin._now, twin._remembered = _Revision(other, self._validate(other), now.inputs), {}
+        return twin.verify(progress)
+
+    def export(self, kind: str, stem: str = "model") -> dict[str, bytes]:
+        """The files of a `"script"` or an `"etrecord"`, by name. The plan must pass its checks."""
+        from hetq.export.built import Built, export
+
+        now = self._now
+        result, work = self.verify(), self._work(now, None)
+        if not result.pte:
+            errors = (f.message for f in result.findings if f.severity == "error")
+            raise HetqError(f"The plan gives no program. {next(errors, 'It is only simulated.')}")
+        confirmed = self._confirm(now, work)
+        linked = self._shown = self._link(now, confirmed, work)
+        return export(kind, Built(self._engine(now), self._model, confirmed, linked, work), stem)
 
     def build(self, path: str | os.PathLike[str], progress: OnProgress = None) -> Result:
         """Verifies, and writes the `.pte` only if the result is `ok`."""
@@ -381,6 +415,10 @@ class Project:
                     part.answer.lowered.output_qparams
                 )
         return self._situation(now, partition, "confirmed")
+
+    def _link(self, now: _Revision, confirmed: Situation, work: Work) -> Situation:
+        partition, handoffs = hand_off(self._engine(now), now.plan, confirmed.partition, work)
+        return replace(confirmed, partition=partition, state="verified", linked=handoffs)
 
     def _situation(self, now: _Revision, partition: Partition, state: State) -> Situation:
         def takers(nodes: Collection[str]) -> list[str]:

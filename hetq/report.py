@@ -65,7 +65,7 @@ def report(result: Result) -> dict[str, Any]:
             }
             for finding in result.findings
         ],
-        "pte_bytes": result.pte and len(result.pte),
+        "pte_bytes": result.pte_bytes,
     }
 
 

@@ -37,6 +37,11 @@ class Placement:
     input_qparams: Mapping[str, QParams] = field(default_factory=dict)
     """By the name of the node or the weight that the op reads."""
 
+    @property
+    def fell_back(self) -> bool:
+        """Whether all or part of the op runs elsewhere than it was asked to."""
+        return self.actual != self.requested or bool(self.reason)
+
 
 @dataclass(frozen=True, slots=True)
 class Rescale:
@@ -173,6 +178,8 @@ class Result:
     accuracy: Accuracy | None = None
     pte: bytes | None = field(default=None, repr=False)
     """The program, once it is verified and only if it is `ok`."""
+    pte_bytes: int | None = None
+    """The linked program's size, even if it fails a check."""
 
     @property
     def ok(self) -> bool:

@@ -15,5 +15,6 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def own_folders(tmp_path_factory):
-    """No test reads or writes the user's cache."""
+    """No test reads or writes the user's cache or saved projects."""
     os.environ["HETQ_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HETQ_DATA_DIR"] = str(tmp_path_factory.mktemp("data"))

@@ -1,6 +1,6 @@
 // Turns clicks, forms and keys outside the canvas into commands for `run`.
 
-const TYPING = "input:not([type=checkbox]), select";
+const TYPING = "input:not([type=checkbox]), select, textarea";
 
 export function listenToControls(root, keys, run) {
   const commandOf = (element) => JSON.parse(element.dataset.do);

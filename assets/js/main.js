@@ -9,6 +9,7 @@ import { Store } from "./store.js";
 import { Viewport } from "./viewport.js";
 
 const TOAST_MS = 6000;
+const SLOW_MS = 500;
 const pane = (index) => `
   <div class="pane" ${index ? "hidden" : ""}>
     <canvas class="graph" role="img" aria-label="The model's graph"></canvas>
@@ -98,7 +99,8 @@ async function start() {
       viewports[pane].look({ x, y, width, height }, manner);
     },
     async download({ url }) {
-      const response = await fetch(url);
+      const slow = setTimeout(() => local.toast({ text: "Preparing…", tone: "plain" }), SLOW_MS);
+      const response = await fetch(url).finally(() => clearTimeout(slow));
       if (!response.ok) return local.toast({ text: await response.text(), tone: "error" });
       save(await response.blob(), response.headers.get("content-disposition").split('"')[1]);
     },

@@ -6,6 +6,7 @@ const DRAG_PIXELS = 4;
 export function listen(viewport, root, report) {
   const { canvas, minimap, scene } = viewport;
   const hitAt = (event) => scene.hit(...viewport.toScene(event));
+  const boundaryAt = (event) => scene.boundaryAt(...viewport.toScene(event));
   let drag = null;
 
   function toggle(id) {
@@ -67,6 +68,7 @@ export function listen(viewport, root, report) {
     const id = hit?.box.id ?? null;
     if (start.button === 2) report({ do: "menu", id, at: [start.x, start.y] });
     else if (start.button !== 0) return;
+    else if (boundaryAt(start)) report({ do: "show_boundary", tensor: boundaryAt(start) }, false);
     else if (hit?.onToggle) toggle(id);
     else report({ do: "click", id, add: start.shiftKey || start.ctrlKey || start.metaKey });
   }
@@ -90,6 +92,7 @@ export function listen(viewport, root, report) {
     drag = { start, last: start, hit: hitAt(start), action: null };
   });
   canvas.addEventListener("pointermove", (event) => {
+    canvas.classList.toggle("pill", !drag && Boolean(boundaryAt(event)));
     if (!drag) return hover(hitAt(event)?.box);
     const distance = Math.hypot(event.x - drag.start.x, event.y - drag.start.y);
     if (!drag.action && distance < DRAG_PIXELS) return;

@@ -48,6 +48,7 @@ let plotly;
 
 /** plotly.js is several megabytes, so it loads when the first chart needs it. */
 function loadPlotly() {
+  plotly ??= window.Plotly;
   plotly ??= new Promise((resolve) => {
     const script = document.createElement("script");
     script.src = "/hetq/plotly.js";

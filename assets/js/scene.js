@@ -2,6 +2,8 @@
 
 export const HEADER = 28;
 const TOGGLE = 26;
+/** How far a boundary's pill reaches from the end of its wire. */
+const PILL = { side: 21, up: 18 };
 
 export class Scene {
   constructor(store, pane) {
@@ -29,6 +31,19 @@ export class Scene {
       return { box, onToggle: box.kind === "group" && left < TOGGLE && top < HEADER };
     }
     return null;
+  }
+
+  /** The tensor whose boundary's pill is at a point. */
+  boundaryAt(x, y, frame = this.root) {
+    for (const { to, end, tensor } of frame?.wires ?? []) {
+      if (!this.paint.get(to)?.boundaries?.[tensor]) continue;
+      if (Math.abs(x - end[0]) < PILL.side && y < end[1] && y > end[1] - PILL.up) return tensor;
+    }
+    const around = frame?.boxes.find(
+      (box) => x > box.x && y > box.y && x < box.x + box.width && y < box.y + box.height,
+    );
+    const inner = around && this.frames.get(around.id);
+    return inner ? this.boundaryAt(x - around.x, y - around.y, inner) : null;
   }
 
   locate(id, frame = this.root, x = 0, y = 0) {

@@ -19,11 +19,11 @@ def view(now: Situation, stage: Stage) -> Graph:
     program = splice(now.model, parts, now.linked.ends if now.linked else {})
     program = replace(program, outputs=program.outputs[len(now.model.writes) :])
     indices = {step_name(number, call): index for index, (number, call, *_) in enumerate(now.calls)}
-    program, delegates = _opened(program, indices)
+    program, delegates = opened(program, indices)
     return describe(_with_weights_folded(program), now.graph, delegates)
 
 
-def _opened(program: Program, indices: dict[str, int]) -> tuple[Program, dict[str, int]]:
+def opened(program: Program, indices: dict[str, int]) -> tuple[Program, dict[str, int]]:
     """Each delegate's ops in place of its call, and the delegate's index for each of them."""
     held: dict[str, object] = {name: Ref(name) for name in program.inputs}
     steps, delegates = list[Step](), {}

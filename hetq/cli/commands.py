@@ -55,7 +55,7 @@ def ui(
     backend_files: BackendFiles = None,
 ) -> None:
     """Open the app. Without a model, on the demo."""
-    _register(backend_files)
+    register_backends(backend_files)
     if plan:
         registry.adapters(load_plan(plan))
     from hetq.ui.server import serve
@@ -74,9 +74,12 @@ def build(
     backend_files: BackendFiles = None,
 ) -> None:
     """Lower, link and verify, and write the .pte if it passes."""
-    _register(backend_files)
-    _check_outputs([output, report], [model, plan, data, eval_data])
-    with _open(model, data, load_plan(plan), eval_data) as project, show.progress() as progress:
+    register_backends(backend_files)
+    check_outputs([output, report], [model, plan, data, eval_data])
+    with (
+        open_project(model, data, load_plan(plan), eval_data) as project,
+        show.progress() as progress,
+    ):
         result = project.build(output, progress)
     _conclude(result, report, f"Wrote {output}" if result.ok else f"Did not write {output}")
 
@@ -91,9 +94,12 @@ def check(
     backend_files: BackendFiles = None,
 ) -> None:
     """Do all that build does, but write no .pte. Exits with 1 if the plan fails."""
-    _register(backend_files)
-    _check_outputs([report], [model, plan, data, eval_data])
-    with _open(model, data, load_plan(plan), eval_data) as project, show.progress() as progress:
+    register_backends(backend_files)
+    check_outputs([report], [model, plan, data, eval_data])
+    with (
+        open_project(model, data, load_plan(plan), eval_data) as project,
+        show.progress() as progress,
+    ):
         result = project.verify(progress)
     _conclude(result, report, "The plan passes" if result.ok else "The plan fails")
 
@@ -116,12 +122,12 @@ def diagnose(
     backend_files: BackendFiles = None,
 ) -> None:
     """Put the whole model on a backend, and explain all that goes wrong."""
-    _register(backend_files)
-    _check_outputs([report], [model, data])
+    register_backends(backend_files)
+    check_outputs([report], [model, data])
     if len(backend) > 2:
         raise InputError("Give --backend once or twice. For more targets, write a plan.")
     targets = {text: _target(text) for text in backend}
-    with _open(model, data, Plan(targets=targets, default=backend[-1]), None) as project:
+    with open_project(model, data, Plan(targets=targets, default=backend[-1]), None) as project:
         if len(targets) == 2:
             project.place_selection(backend[0], [node.name for node in project.graph.ops])
         with show.progress() as progress:
@@ -176,7 +182,7 @@ def backends(
     backend_files: BackendFiles = None,
 ) -> None:
     """List the backends, and what each can do on this machine."""
-    _register(backend_files)
+    register_backends(backend_files)
     if name is not None:
         from hetq.conformance import check_backend
 
@@ -193,7 +199,7 @@ def backends(
         show.backends(registry.describe())
 
 
-def _register(files: list[Path] | None) -> None:
+def register_backends(files: list[Path] | None) -> None:
     for file in files or ():
         registry.register_file(file)
 
@@ -210,7 +216,7 @@ def _target(text: str) -> Target:
     return target
 
 
-def _check_outputs(outputs: list[Path | None], inputs: list[str | Path | None]) -> None:
+def check_outputs(outputs: list[Path | None], inputs: list[str | Path | None]) -> None:
     taken = {Path(name).resolve() for name in inputs if name}
     for output in filter(None, outputs):
         if check_output(output).resolve() in taken:
@@ -218,7 +224,7 @@ def _check_outputs(outputs: list[Path | None], inputs: list[str | Path | None]) 
         taken.add(output.resolve())
 
 
-def _open(model: str, data: str | None, plan: Plan, eval_data: str | None) -> Project:
+def open_project(model: str, data: str | None, plan: Plan, eval_data: str | None) -> Project:
     registry.adapters(plan)
     import hetq
     from hetq.lowering.workers import warm_up

@@ -16,9 +16,11 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from hetq import result as results
+    from hetq.analysis.comparison import Comparison
     from hetq.backends.registry import BackendInfo
     from hetq.conformance import Check
     from hetq.graph.model import Graph, Tensor
+    from hetq.plan.diff import Difference
 
 # Without markup, a module named `[bold]` prints as it is.
 _out = Console(markup=False, highlight=False, emoji=False)
@@ -105,6 +107,31 @@ def result(result: results.Result, verdict: str, everything: bool) -> None:
             _out.print(f"Top-1: {accuracy.top1:.1%} (float: {accuracy.float_top1:.1%})")
     size = f" ({filesize.decimal(len(result.pte))})" if result.pte else ""
     _out.print(f"{verdict}{size}.", style="bold green" if result.ok else "bold red", soft_wrap=True)
+
+
+def wrote(path: object, size: int) -> None:
+    _out.print(f"Wrote {path} ({filesize.decimal(size)}).", soft_wrap=True)
+
+
+def differences(found: Sequence[Difference]) -> None:
+    for sign, line in found:
+        _out.print(f"{sign} {line}", style="red" if sign == "-" else "green", soft_wrap=True)
+    if not found:
+        _out.print("The plans are the same.")
+
+
+def comparison(found: Comparison, first: str, second: str) -> None:
+    table = _table("", "A", "B", "Change", numbers=("A", "B", "Change"))
+    for measure in found.measures:
+        table.add_row(*measure)
+    _out.print(f"\nA is {first}, and B is {second}.", table, sep="", soft_wrap=False)
+    routes: dict[tuple[str, str], list[str]] = {}
+    for move in found.moves:
+        routes.setdefault((move.first, move.second), []).append(move.node)
+    for (source, destination), nodes in routes.items():
+        _out.print(f"{source} → {destination} ({len(nodes)}): {', '.join(nodes)}")
+    if not routes:
+        _out.print("No op moves.")
 
 
 def model(name: str, graph: Graph) -> None:

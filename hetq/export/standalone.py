@@ -8,6 +8,7 @@ from textwrap import dedent
 
 from hetq.backends import Backend
 from hetq.backends.registry import Adapter
+from hetq.export.excerpts import defined
 
 
 def adapter_source(adapter: Adapter, name: str, methods: Iterable[str]) -> str:
@@ -45,7 +46,7 @@ def _needed(tree: ast.AST, module: str) -> Iterator[ast.stmt]:
     """The module's top-level statements that `tree` depends on, in their order."""
     statements = ast.parse(inspect.getsource(sys.modules[module])).body
     names, chosen = _used(tree), set()
-    while new := [s for s in statements if s not in chosen and names & _defined(s)]:
+    while new := [s for s in statements if s not in chosen and names & defined(s)]:
         chosen.update(new)
         names = names.union(*(_used(_unannotated(statement)) for statement in new))
     return (statement for statement in statements if statement in chosen)
@@ -53,16 +54,6 @@ def _needed(tree: ast.AST, module: str) -> Iterator[ast.stmt]:
 
 def _used(tree: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-
-
-def _defined(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, (ast.Import, ast.ImportFrom)):
-        return {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
-    if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
-        return {statement.name}
-    if isinstance(statement, ast.Assign):
-        return set().union(*map(_used, statement.targets))
-    return _used(statement.target) if isinstance(statement, ast.AnnAssign) else set()
 
 
 def _unannotated(tree: ast.AST) -> ast.AST:

@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
+from hetq.graph.bodies import BODY, CONTROL_FLOW
 from hetq.graph.model import Graph
 
 MAX_CHILDREN = 72
@@ -132,7 +133,7 @@ class Hierarchy:
         calls = [n.scope[depth] if depth < len(n.scope) else None for n in self.nodes[start:end]]
         for call, run in groupby(calls):
             stop = start + len(list(run))
-            if call is None or (stop - start == 1 and not keep):
+            if call is None or (stop - start == 1 and not keep and call.type != BODY):
                 items += self._loose(start, stop)
             else:
                 children = self._modules(start, stop, depth + 1)
@@ -164,7 +165,8 @@ class Hierarchy:
 
     def _wrapper(self, items: Sequence[Item]) -> Item | None:
         least = WRAPPER_SHARE * len(self.graph.ops)
-        return next((item for item in items if item.path and item.size >= least), None)
+        modules = (item for item in items if item.path and item.type != CONTROL_FLOW)
+        return next((item for item in modules if item.size >= least), None)
 
     def _top_level(self, items: list[Item]) -> tuple[Item, ...]:
         """The model's inputs and outputs stay in sight, unless they are very many."""

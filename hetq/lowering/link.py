@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from executorch.exir import EdgeCompileConfig, EdgeProgramManager
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchProgramManager
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch import fx
@@ -12,8 +12,10 @@ from torch.utils import _pytree as pytree
 import hetq.lowering.runtime  # noqa: F401  (the emitter needs the quantized kernels' out variants)
 from hetq.backends import DelegateCode
 from hetq.ir.materialize import Materializer
-from hetq.ir.program import Compiled, Program, Weight
+from hetq.ir.program import DELEGATE, Compiled, Program, Weight
 from hetq.ir.tensors import Contents
+
+_CONFIG = EdgeCompileConfig(_check_ir_validity=False)
 
 
 class _Outputs:
@@ -27,6 +29,16 @@ class _Outputs:
     def module(self) -> Callable[..., Any]:
         return lambda *inputs: self._make()
 
+    def hold(self, handles: Sequence[int]) -> None:
+        """The emitter also collects the debug handles of a delegate's ops."""
+        with self.graph.inserting_before(self.graph.output_node()):
+            for handle in handles:
+                self.graph.call_function(int).meta["debug_handle"] = handle
+
+
+def edge_verifiers() -> list[Any]:
+    return [EXIREdgeDialectVerifier(_CONFIG, class_only=True)]
+
 
 def emit(
     edge: Program,
@@ -35,6 +47,19 @@ def emit(
     writes: Sequence[str] = (),
     trees: tuple[str, str] | None = None,
 ) -> bytes:
+    return executorch_program(edge, contents, state, writes, trees).buffer
+
+
+def executorch_program(
+    edge: Program,
+    contents: Contents,
+    state: Mapping[str, Weight],
+    writes: Sequence[str],
+    trees: tuple[str, str] | None,
+    handles: Mapping[str, Sequence[int]] = {},
+) -> ExecutorchProgramManager:
+    """`handles` has debug handles by step: one for an op, and those of its ops for a delegate."""
+
     def delegate(compiled: Compiled, outputs: Callable[[], Any]) -> LoweredBackendModule:
         code: DelegateCode = contents[compiled.key]
         return LoweredBackendModule(
@@ -46,15 +71,21 @@ def emit(
             list(code.scratch_specs),
         )
 
-    config = EdgeCompileConfig(_check_ir_validity=False)
     exported = Materializer(edge, contents, delegate).exported(
         state,
         writes,
         trees and (pytree.treespec_loads(trees[0]), pytree.treespec_loads(trees[1])),
-        [EXIREdgeDialectVerifier(config, class_only=True)],
+        edge_verifiers(),
     )
     for node in exported.graph.find_nodes(op="placeholder"):
         if node.name in state:
             # Otherwise a mutable buffer starts as whatever the runtime's memory holds.
             node.meta["et_init_buffer"] = True
-    return EdgeProgramManager(exported, compile_config=config).to_executorch().buffer
+    calls = (node for node in exported.graph.nodes if node.op == "call_function")
+    for node, step in zip(calls, edge.steps, strict=True) if handles else ():
+        if step.op == DELEGATE:
+            module = getattr(exported.graph_module, node.all_input_nodes[0].name)
+            module.original_module.hold(handles.get(step.name, ()))
+        elif step.name in handles:
+            node.meta["debug_handle"] = handles[step.name][0]
+    return EdgeProgramManager(exported, compile_config=_CONFIG).to_executorch()

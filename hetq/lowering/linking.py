@@ -42,15 +42,19 @@ def hand_off(
         region, one = replace(part.region, handoff=handoff), _lowered(part)
         if region in answers:
             return Part(part.target, region, answers[region])
-        trimmed = replace(
-            one,
-            quantized=with_handoff(one.quantized, one.gives, handoff),
-            edge=with_handoff(one.edge, one.gives, handoff),
-            gives=output_names(one.gives, handoff),
-        )
-        return Part(part.target, region, replace(part.answer, lowered=trimmed))
+        return Part(part.target, region, replace(part.answer, lowered=trimmed(one, handoff)))
 
     return replace(partition, parts=tuple(linked(*pair) for pair in wanted)), handoffs
+
+
+def trimmed(one: Lowered, handoff: Handoff) -> Lowered:
+    """A region without the q/dq steps, outside its delegates, that the hand-off makes needless."""
+    return replace(
+        one,
+        quantized=with_handoff(one.quantized, one.gives, handoff),
+        edge=with_handoff(one.edge, one.gives, handoff),
+        gives=output_names(one.gives, handoff),
+    )
 
 
 def _lowered(part: Part) -> Lowered:

@@ -27,6 +27,7 @@ _EXPECTED = {
     "dict_type": "an object, in { }",
     "model_type": "an object, in { }",
     "string_type": "text, in quotes",
+    "int_type": "a whole number",
     "float_type": "a number",
     "finite_number": "a finite number",
 }
@@ -119,7 +120,7 @@ def _plain(value: object, place: Place) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     # JSON reads the path "C:\temp\new" without complaint, as a tab and a line break.
-    if isinstance(value, str) and set(value) & set("\b\f\n\r\t"):
+    if "options" in place and isinstance(value, str) and set(value) & set("\b\f\n\r\t"):
         raise InputError(_at(place, f"{_shown(value)} holds a control character. {_BACKSLASHES}"))
     if value is None or isinstance(value, str | int | float):
         return value
@@ -141,7 +142,8 @@ def _explain(error: ErrorDetails) -> str:
     message = error["msg"].removeprefix("Value error, ")
     if kind == "extra_forbidden":
         section = _SECTIONS[place[0]] if len(place) > 1 else Plan
-        message = f"unknown key. {nearest(str(place[-1]), section.model_fields)}"
+        keys = (name for name, field in section.model_fields.items() if not field.alias)
+        message = f"unknown key. {nearest(str(place[-1]), keys)}"
     elif kind == "missing":
         message = "this key is missing."
     elif kind in _EXPECTED:

@@ -1,26 +1,74 @@
 """What a plan's rules mean for a graph, and the rules that a selection becomes."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
+from typing import Any
 
 from hetq.errors import InputError, nearest
 from hetq.graph.model import Graph
-from hetq.plan.schema import Plan, Rule
+from hetq.plan.pins import impostor, with_pins
+from hetq.plan.schema import HandoffMode, Plan, Rule
 
 
 def requested_targets(plan: Plan, graph: Graph) -> dict[str, str]:
     """The target that the plan asks for, for each op."""
     targets = dict.fromkeys((node.name for node in graph.ops), plan.default)
-    for index, rule in enumerate(plan.rules):
-        try:
-            targets.update(dict.fromkeys(matches(rule, graph), rule.target))
-        except InputError as error:
-            raise InputError(f"rules[{index}] of the plan: {error}") from None
     try:
+        for rule in plan.rules:
+            targets.update(dict.fromkeys(matches(rule, graph), rule.target))
         _nodes(plan.boundaries, graph)
-    except InputError as error:
-        raise InputError(f"boundaries of the plan: {error}") from None
-    return targets
+        if not any(impostor(plan, graph, name) for name in plan.named_nodes):
+            return targets
+    except InputError:
+        pass  # the first mismatch is one of a list
+    raise InputError("\n".join(carry_over(plan, graph)[1]))
+
+
+def carry_over(plan: Plan, graph: Graph) -> tuple[Plan, list[str]]:
+    """The part of a plan that applies to this graph, and a line on each thing that does not."""
+    lost: list[str] = []
+
+    def same_nodes(names: Collection[str], graph: Graph) -> None:
+        for name in _nodes(names, graph):
+            if why := impostor(plan, graph, name):
+                raise InputError(why)
+
+    def fits(place: str, check: Callable[[Any, Graph], object], what: object) -> bool:
+        try:
+            check(what, graph)
+        except InputError as error:
+            lost.append(f"{place} of the plan: {error}")
+            return False
+        return True
+
+    rules = []
+    for index, rule in enumerate(plan.rules):
+        place = f"rules[{index}]"
+        checks: dict[str, Any] = {"modules": _modules, "nodes": same_nodes, "ops": _ops}
+        kept = {
+            kind: tuple(name for name in names if fits(place, check, [name]))
+            for kind, check in checks.items()
+            if (names := getattr(rule, kind))
+        }
+        # Without one of its selectors, a rule would match more than it did.
+        if all(kept.values()) and fits(place, matches, rest := rule.model_copy(update=kept)):
+            rules.append(rest)
+    boundaries = {
+        n: way for n, way in plan.boundaries.items() if fits("boundaries", same_nodes, [n])
+    }
+    if not lost:
+        return plan, lost
+    return with_pins(
+        plan.model_copy(update={"rules": tuple(rules), "boundaries": boundaries}), graph
+    ), lost
+
+
+def with_handoff(plan: Plan, graph: Graph, tensor: str, mode: HandoffMode | None) -> Plan:
+    """The plan with one tensor's hand-off set or, given None, left to the plan's default."""
+    _nodes([tensor], graph)
+    modes = {**plan.boundaries, tensor: mode}
+    ordered = {name: modes[name] for name in graph.nodes if modes.get(name)}
+    return with_pins(plan.model_copy(update={"boundaries": ordered}), graph)
 
 
 def matches(rule: Rule, graph: Graph) -> set[str]:
@@ -91,7 +139,7 @@ def with_rules(plan: Plan, graph: Graph, rules: Iterable[Rule]) -> Plan:
             modules = tuple(m for m in rule.modules if not _modules([m], graph) <= covered)
             nodes = tuple(name for name in rule.nodes if name not in covered)
             kept.append(rule.model_copy(update={"modules": modules, "nodes": nodes}))
-    return plan.model_copy(update={"rules": (*kept, *added)})
+    return with_pins(plan.model_copy(update={"rules": (*kept, *added)}), graph)
 
 
 def with_selection(plan: Plan, graph: Graph, target: str, selection: Collection[str]) -> Plan:

@@ -16,7 +16,11 @@ HandoffMode = Literal["auto", "direct", "requantize", "float"]
 
 class _Strict(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        serialize_by_alias=True,
     )
 
 
@@ -56,11 +60,18 @@ class Require(_Strict):
     """What a build must meet."""
 
     min_sqnr_db: float | None = None
+    """The least SQNR of any output, against the float model."""
+    max_delegates: int | None = Field(default=None, ge=0)
+    max_pte_bytes: int | None = Field(default=None, gt=0)
+    no_fallback: tuple[str, ...] = ()
+    """Targets that must run the whole of every op that is placed on them."""
 
 
 class Plan(_Strict):
     """Targets, plus rules that put ops on them. The last matching rule wins."""
 
+    schema_uri: str | None = Field(default=None, alias="$schema")
+    """For editors. hetq keeps it, and never reads what it names."""
     version: Literal[1] = 1
     targets: dict[str, Target] = Field(min_length=1)
     default: str
@@ -73,6 +84,8 @@ class Plan(_Strict):
     quantized_io: bool = False
     """Whether the program itself takes and returns integers, where its first and last ops do."""
     require: Require = Require()
+    pins: dict[str, str] = {}
+    """Written by hetq: what each named node was, so that no other op can pass for it."""
 
     @model_validator(mode="after")
     def _names_resolve(self) -> Self:
@@ -81,10 +94,15 @@ class Plan(_Strict):
         if PORTABLE in self.targets and self.targets[PORTABLE].backend != PORTABLE:
             raise ValueError(f"the target name {PORTABLE!r} is kept for the portable backend")
         uses = {f"rules[{index}]": rule.target for index, rule in enumerate(self.rules)}
+        uses |= {f"require.no_fallback[{n}]": t for n, t in enumerate(self.require.no_fallback)}
         for place, name in {"default": self.default, **uses}.items():
             if name not in self.targets:
                 raise ValueError(f"{place}: unknown target {name!r}. {nearest(name, self.targets)}")
         return self
+
+    @property
+    def named_nodes(self) -> set[str]:
+        return {name for rule in self.rules for name in rule.nodes}.union(self.boundaries)
 
     def target(self, name: str) -> Target:
         if name not in self.targets:
@@ -101,7 +119,7 @@ class Plan(_Strict):
             return json.dumps(value, ensure_ascii=False)
 
         def section(key: str, value: Any) -> str:
-            if key == "targets":
+            if key in ("targets", "boundaries", "pins"):
                 lines = [f"    {compact(name)}: {compact(entry)}" for name, entry in value.items()]
                 return "{\n" + ",\n".join(lines) + "\n  }"
             if key == "rules":
@@ -110,6 +128,12 @@ class Plan(_Strict):
 
         sections = [f'  "{key}": {section(key, value)}' for key, value in self.to_dict().items()]
         return "{\n" + ",\n".join(sections) + "\n}\n"
+
+
+def json_schema() -> str:
+    """The contents of docs/plan.schema.json."""
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(dialect | Plan.model_json_schema(), indent=2) + "\n"
 
 
 STARTER_PLAN = Plan(

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hetq.backends.registry import describe
 from hetq.errors import InputError
-from hetq.plan import Plan, Target, load_plan
-from hetq.ui.studio import Sources
+from hetq.plan import Plan, Require, Target, load_plan
+from hetq.saving import Sources, is_uploaded, recent
 from hetq.ui.tab import Dialog, Tab
 
 _OPTION = "option:"
@@ -27,7 +27,19 @@ class OptionField:
 
 
 def open_dialog(tab: Tab) -> None:
-    tab.dialog = Dialog("open", {"sources": tab.now.sources})
+    current = tab.now.sources.absolute().model if tab.now.project else None
+    others = [
+        (
+            saved,
+            {
+                role: "" if not name or is_uploaded(name) else name
+                for role, name in asdict(saved.sources).items()
+            },
+        )
+        for saved in recent()
+        if saved.sources.model != current and not is_uploaded(saved.sources.model)
+    ]
+    tab.dialog = Dialog("open", {"sources": tab.now.sources, "recent": others})
 
 
 def open_files(tab: Tab, fields: dict[str, str]) -> None:
@@ -35,11 +47,11 @@ def open_files(tab: Tab, fields: dict[str, str]) -> None:
     from hetq.inputs import runs_code
 
     model, data, plan, eval_data = (
-        _path(fields.get(name, "")) for name in ("model", "data", "plan", "eval_data")
+        typed_path(fields.get(name, "")) for name in ("model", "data", "plan", "eval_data")
     )
     old, sources = tab.now.sources, Sources(model or "", data, plan, eval_data)
     tab.dialog = Dialog("open", {"sources": sources})
-    with _errors_in_dialog(tab):
+    with errors_in_dialog(tab):
         if not model:
             raise InputError("Give the path of a model, or upload one.")
         if runs_code(model) and model not in tab.studio.trusted:
@@ -64,7 +76,7 @@ def open_files(tab: Tab, fields: dict[str, str]) -> None:
 
 
 def reopen(tab: Tab) -> None:
-    tab.studio.open(tab.now.sources)
+    tab.studio.open(tab.now.sources, history=False)
     tab.dialog = Dialog("open", {"sources": tab.now.sources, "submitted": True})
 
 
@@ -97,7 +109,7 @@ def save_target(tab: Tab, fields: dict[str, str]) -> None:
         backend=fields["backend"], quantization=fields.get("quantization"), options=options
     )
     tab.dialog = _target_form(old, name, target, "default" in fields)
-    with _errors_in_dialog(tab):
+    with errors_in_dialog(tab):
         if name != old and name in plan.targets:
             raise InputError(f"There is already a target named {name!r}.")
         changed = _with_target(plan, old, name, target, default="default" in fields)
@@ -108,10 +120,11 @@ def save_target(tab: Tab, fields: dict[str, str]) -> None:
 def remove_target(tab: Tab, target: str) -> None:
     """Its rules go with it, so its ops return to where they were before."""
     plan = tab.now.plan.to_dict()
-    with _errors_in_dialog(tab):
+    with errors_in_dialog(tab):
         if target == plan["default"]:
             raise InputError("Make another target the default first.")
         plan["targets"].pop(target, None)
+        plan["require"] = _require(tab.now.plan, target, None)
         plan["rules"] = [rule for rule in plan.get("rules", ()) if rule["target"] != target]
         tab.studio.edit(f"Remove {target}", lambda project: project.edit(plan))
         tab.dialog = None
@@ -123,12 +136,19 @@ def _with_target(plan: Plan, old: str | None, name: str, target: Target, *, defa
 
     return load_plan(
         {
+            **plan.to_dict(),
             "targets": {renamed(key): each for key, each in plan.targets.items()} | {name: target},
             "default": name if default else renamed(plan.default),
             "rules": [r.model_copy(update={"target": renamed(r.target)}) for r in plan.rules],
-            "require": plan.require,
+            "require": _require(plan, old, name),
         }
     )
+
+
+def _require(plan: Plan, old: str | None, new: str | None) -> Require:
+    """With a target renamed or, given None, removed."""
+    names = (new if each == old else each for each in plan.require.no_fallback)
+    return plan.require.model_copy(update={"no_fallback": tuple(filter(None, names))})
 
 
 def _target_form(editing: str | None, name: str, target: Target, default: bool) -> Dialog:
@@ -179,7 +199,7 @@ def _parse(value: str, schema: Mapping[str, Any]) -> Any:
     return value.strip()
 
 
-def _path(typed: str) -> str | None:
+def typed_path(typed: str) -> str | None:
     """No shell has expanded what is typed in the page."""
     path = typed.strip()
     return (str(Path.home() / path[2:]) if path.startswith("~/") else path) or None
@@ -190,7 +210,7 @@ def _editing(tab: Tab) -> str | None:
 
 
 @contextmanager
-def _errors_in_dialog(tab: Tab) -> Iterator[None]:
+def errors_in_dialog(tab: Tab) -> Iterator[None]:
     try:
         yield
     except InputError as error:

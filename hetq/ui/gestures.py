@@ -10,7 +10,7 @@ from hetq.errors import InputError
 from hetq.graph import selection
 from hetq.graph.layout import Point
 from hetq.graph.model import Stage
-from hetq.ui import forms, text
+from hetq.ui import forms, planning, text
 from hetq.ui.overlays import OVERLAYS
 from hetq.ui.panels import COLUMNS, PANELS
 from hetq.ui.tab import LEAST_ZOOM, Dialog, Tab, TableOrder
@@ -48,6 +48,7 @@ for _form in (
     forms.target_draft,
     forms.save_target,
     forms.remove_target,
+    *planning.GESTURES,
 ):
     gesture(_form)
 
@@ -59,6 +60,8 @@ for _form in (
 def page(tab: Tab, page: str, overlay: str) -> None:
     if page in PANELS:
         tab.page = page
+    if tab.compared and page != "plan":
+        tab.compare(None)
     colour_by(tab, overlay)
 
 
@@ -92,6 +95,10 @@ def toggle(tab: Tab, pane: int, id: str) -> None:
     if shown.outline and shown.item(id).children:
         shown.outline.show(shown.outline.open ^ {id})
         shown.untouched = False
+        # The inspector lists the rescales of what is selected.
+        names = shown.names([shown.item(id)])
+        if shown.stage == "edge" and id in shown.outline.open and tab.rescales(names):
+            tab.select(names)
 
 
 @gesture
@@ -123,6 +130,7 @@ def stage(tab: Tab, pane: int, stage: Stage) -> None:
 def split(tab: Tab) -> None:
     first = tab.panes[0].stage
     other = next(stage for stage in STAGES if stage != first)
+    tab.compared = None
     tab.set_stages([first] if len(tab.panes) > 1 else [first, other])
 
 
@@ -165,8 +173,10 @@ def click(tab: Tab, pane: int, id: str | None, add: bool = False) -> None:
         tab.select(tab.selection - names if names <= tab.selection else tab.selection | names)
     else:
         tab.select(names)
-        if item and not item.children and shown.view and shown.stage != "aten":
-            tab.focus = shown.view.tree.nodes[item.start]
+        if item and not item.children and shown.view:
+            node = shown.view.tree.nodes[item.start]
+            if shown.stage != "aten" or node.name not in names:
+                tab.focus = node
     _follow(tab, pane)
 
 

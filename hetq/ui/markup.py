@@ -10,7 +10,7 @@ from hetq.ui import text
 from hetq.ui.keys import GROWTHS, SHORTCUTS
 
 
-def _do(name: str, **arguments: Any) -> Markup:
+def _do(name: str, /, **arguments: Any) -> Markup:
     """The attribute that makes an element send a command."""
     return Markup("data-do='{}'").format(htmlsafe_json_dumps({"do": name, **arguments}))
 

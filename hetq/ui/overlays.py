@@ -72,8 +72,11 @@ def overlay(name: str, title: str, *, needs_errors: bool = False) -> Callable[[M
     return register
 
 
-def target_colours(plan: Plan) -> dict[str, str]:
-    return dict(zip(plan.targets, cycle(PALETTE))) | {PORTABLE: GREY}
+def target_colours(plan: Plan, variant: Plan | None = None) -> dict[str, str]:
+    """A variant's targets have the colours of their namesakes in the plan."""
+    return dict(zip(plan.targets | (variant.targets if variant else {}), cycle(PALETTE))) | {
+        PORTABLE: GREY
+    }
 
 
 def weight_bytes(nodes: Iterable[Node]) -> int:

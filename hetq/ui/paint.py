@@ -5,14 +5,10 @@ from functools import lru_cache
 from typing import Any
 
 from hetq.graph.hierarchy import Item
-from hetq.result import Boundary, Placement, Result
+from hetq.result import Boundary, Result
+from hetq.ui import text
 from hetq.ui.overlays import Overlay
 from hetq.ui.views import View
-
-
-def is_moved(node: Placement) -> bool:
-    """Whether all or part of an op runs elsewhere than it was asked to."""
-    return node.actual != node.requested or bool(node.reason)
 
 
 @lru_cache(maxsize=1024)
@@ -30,7 +26,7 @@ class Painter:
         self._classes = [overlay.classes.get(name or "") for name in view.origins]
         if view.homes and overlay.by_target:
             self._classes = [home if home in overlay.legend else None for home in view.homes]
-        self._moved = [bool(p and is_moved(p)) for p in placements]
+        self._moved = [bool(p and p.fell_back) for p in placements]
         if view.homes:
             pairs = zip(placements, view.homes, strict=True)
             self._moved = [bool(p and home and home != p.requested) for p, home in pairs]
@@ -39,6 +35,8 @@ class Painter:
         self._crossings: dict[str, dict[str, str]] = defaultdict(dict)
         for boundary in result.boundaries if result and view.stage == "aten" else ():
             self._mark(boundary)
+        delegates = result.delegates if result and view.stage == "edge" else ()
+        self._rescales = Counter(each.node for one in delegates for each in one.rescales)
         self._painted: dict[str, dict[str, Any]] = {}
 
     def serves(self, view: View, result: Result | None, overlay: Overlay) -> bool:
@@ -54,9 +52,13 @@ class Painter:
 
     def _node(self, index: int) -> dict[str, Any]:
         label, notes = self._classes[index], self._overlay.notes
+        origin = self._view.origins[index] or ""
+        note = label if notes is None else notes.get(origin)
+        if origin in self._rescales and self._overlay.by_target:
+            note = text.count(self._rescales[origin], "rescale")
         return _node_paint(
             label and self._overlay.legend[label],
-            label if notes is None else notes.get(self._view.origins[index] or ""),
+            note,
             self._moved[index],
             self._pending[index],
         )
@@ -83,7 +85,7 @@ class Painter:
         steps = ["dq"] * bool(boundary.source_qparams) + ["q"] * bool(boundary.destination_qparams)
         label = {"direct": "int", "requantize": "dq→q"}.get(boundary.kind, "→".join(steps))
         source = tree.index[boundary.tensor]
-        for consumer in boundary.consumers:
-            for item in tree.lineage(tree.index[consumer]):
+        for reader in (i for name in boundary.consumers for i in self._view.parts(name)):
+            for item in tree.lineage(reader):
                 if item.start > source:
                     self._crossings[item.id][boundary.tensor] = label or "float"

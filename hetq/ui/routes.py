@@ -1,8 +1,10 @@
 """The app's own routes: the socket of each tab, uploads, downloads and scripts."""
 
 import asyncio
+import io
 import json
 import re
+import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.resources import files
@@ -23,8 +25,10 @@ from starlette.staticfiles import StaticFiles
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from hetq.errors import HetqError, InputError
+from hetq.export.tables import placement_csv, qparams_csv
 from hetq.resources import resource
 from hetq.ui.conversation import Conversation
+from hetq.ui.offline import offline_report
 from hetq.ui.studio import Snapshot, Studio
 
 
@@ -108,10 +112,23 @@ def _report(now: Snapshot, _: str) -> str:
     return json.dumps(now.result.to_dict(), indent=2)
 
 
+def _script(now: Snapshot, _: str) -> bytes:
+    """With the model and the samples that it reads."""
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as out:
+        for name, content in now.opened.export("script", "build").items():
+            out.writestr(name, content)
+    return archive.getvalue()
+
+
 _DOWNLOADS: dict[str, Callable[[Snapshot, str], bytes | str]] = {
     "pte": _program,
     "plan.json": lambda now, _: now.opened.plan.to_json(),
     "report.json": _report,
+    "script.zip": _script,
+    "html": lambda now, _: offline_report(now.opened, now.opened.verify()),
+    "placement.csv": lambda now, _: placement_csv(now.opened.verify()),
+    "qparams.csv": lambda now, _: qparams_csv(now.opened.verify()),
+    "etrecord": lambda now, _: now.opened.export("etrecord")["model.etrecord"],
     "reproducer.zip": lambda now, key: now.opened.reproducer(now.finding(key)),
 }
 

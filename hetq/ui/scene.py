@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from string import digits
 from typing import Any
 
+from hetq.graph.bodies import SEPARATOR
 from hetq.graph.folding import QDQ
 from hetq.graph.hierarchy import CONSTANTS, Item
 from hetq.graph.layout import Box
@@ -106,6 +107,8 @@ def _detail(view: View, item: Item) -> str:
     """An op that is all of its module goes by the module's name."""
     node = view.tree.nodes[item.start]
     around = view.tree.nodes[max(item.start - 1, 0) : item.end + 1]
+    if SEPARATOR in node.name:
+        return node.name.rpartition(SEPARATOR)[2]
     depth = len(node.scope)
     alone = depth and sum(other.scope[:depth] == node.scope for other in around) == 1
     name = _tail(node.module) if alone else node.origin or node.name

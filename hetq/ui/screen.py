@@ -2,19 +2,21 @@
 
 from collections import Counter
 from collections.abc import Mapping, Set
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from hetq.analysis.comparison import compare
 from hetq.errors import InputError
 from hetq.graph.model import Graph
 from hetq.graph.selection import search
 from hetq.ui.keys import KEYMAP
 from hetq.ui.markup import render
-from hetq.ui.overlays import OVERLAYS, target_colours
-from hetq.ui.paint import is_moved
+from hetq.ui.overlays import OVERLAYS, Facts, target_colours
 from hetq.ui.pane import Pane
 from hetq.ui.panels import PANELS, group_reasons
-from hetq.ui.tab import ERRORS, Tab
+from hetq.ui.studio import ERRORS
+from hetq.ui.tab import Tab
 from hetq.ui.views import STAGES
 
 Tables = dict[str, Mapping[str, Any]]
@@ -50,10 +52,18 @@ def main_tables(tab: Tab) -> Tables:
         "corrected": tab.corrected,
         "rejected": preview.rejected.keys() if preview else _NOTHING,
     }
-    overlay = tab.overlay
+    overlay, other = tab.overlay, tab.variant_result
+    sides = [(result, overlay)] * _MOST_PANES
+    if tab.variant:
+        theirs = OVERLAYS[tab.overlay_name].make(Facts(now.project.graph, other, None))
+        if theirs.by_target:
+            theirs = replace(theirs, legend=target_colours(now.plan, tab.variant))
+        sides[1] = other, theirs
+        if result and other and not found:
+            marks["found"] = {move.node for move in compare(other, result).moves}
     for index in range(_MOST_PANES):
         pane = tab.panes[index] if index < len(tab.panes) else Pane("aten")
-        drawn = pane.tables(result, overlay, marks)
+        drawn = pane.tables(*sides[index], marks)
         tables |= {f"{index}/{name}": table for name, table in drawn.items()}
         html[f"pane{index}"] = render("pane", index=index, pane=pane, stages=STAGES, **common)
 
@@ -67,7 +77,7 @@ def main_tables(tab: Tab) -> Tables:
         measuring=OVERLAYS[tab.overlay_name].needs_errors
         and not used
         and ERRORS not in now.failures,
-        moved=[node.name for node in placements if is_moved(node)],
+        moved=[node.name for node in placements if node.fell_back],
         **common,
     )
     html["tray"] = render(

@@ -18,9 +18,10 @@ from starlette.middleware import Middleware
 from streamlit import config
 
 from hetq.errors import InputError
+from hetq.saving import UPLOADS, Sources
 from hetq.ui.guard import SameOriginOnly
 from hetq.ui.routes import routes
-from hetq.ui.studio import DEMO, Sources, Studio
+from hetq.ui.studio import DEMO, Studio
 from hetq.ui.workbench import navigate
 
 _ADDRESS = "127.0.0.1"
@@ -66,7 +67,7 @@ def app_parts(sources: Sources) -> dict[str, Any]:
     # A prediction makes several objects for each op, and would pause for the collector many times.
     gc.set_threshold(100_000)
     studio = Studio(sources)
-    uploads = TemporaryDirectory(prefix="hetq-uploads-")
+    uploads = TemporaryDirectory(prefix=UPLOADS)
 
     @asynccontextmanager
     async def lifespan(_: st.App) -> AsyncIterator[None]:

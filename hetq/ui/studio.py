@@ -14,6 +14,7 @@ import xxhash
 from hetq.errors import HetqError, InputError, Superseded
 from hetq.plan import Plan
 from hetq.result import Finding, Progress, Result
+from hetq.saving import Keeper, Sources
 
 if TYPE_CHECKING:
     from hetq.project import Project
@@ -22,20 +23,14 @@ T = TypeVar("T")
 
 DEMO = "demo:digits"
 _LOWER = "lower"
-_VERIFY = "verify"
+VERIFY = "verify"
+ERRORS = "errors"
+"""The key under which the error of each node is kept."""
 _HEAD_START = 0.12
 """Seconds that lowering waits, so that the prediction is painted before the two compete."""
 _BURST = 0.2
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class Sources:
-    model: str
-    data: str | None = None
-    plan: str | None = None
-    eval_data: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +48,7 @@ class Snapshot:
 
     sources: Sources
     project: "Project | None" = None
+    keeper: Keeper | None = None
     loading: str | None = None
     load_error: str | None = None
     revision: int = 0
@@ -71,27 +67,36 @@ class Snapshot:
         return self.project
 
     @property
+    def kept(self) -> Keeper:
+        if self.keeper is None:
+            raise InputError("Open a model first.")
+        return self.keeper
+
+    @property
     def plan(self) -> Plan:
         return self.result.plan if self.result else self.opened.plan
 
     @property
     def checked(self) -> bool:
         """Whether verifying has ended. It stops short of "verified" if lowering found errors."""
-        return _VERIFY in self.answers
+        return VERIFY in self.answers
 
     @property
     def building(self) -> bool:
-        return _VERIFY in self.asked and not self.checked and not self.failure
+        return VERIFY in self.asked and not self.checked and not self.failure
 
     @property
     def failure(self) -> str | None:
         """Why lowering or verifying could not finish."""
-        return self.failures.get(_LOWER) or self.failures.get(_VERIFY)
+        return self.failures.get(_LOWER) or self.failures.get(VERIFY)
+
+    @property
+    def findings(self) -> dict[str, Finding]:
+        return {finding_key(each): each for each in (self.result.findings if self.result else ())}
 
     def finding(self, key: str) -> Finding:
-        for finding in self.result.findings if self.result else ():
-            if finding_key(finding) == key:
-                return finding
+        if finding := self.findings.get(key):
+            return finding
         raise InputError("That finding is out of date: the plan has changed since.")
 
 
@@ -120,8 +125,8 @@ class Studio:
         self._opening: object = None
         self._repredicting = threading.Lock()
 
-    def open(self, sources: Sources) -> None:
-        """Replaces the project, unless the new one cannot be opened."""
+    def open(self, sources: Sources, *, history: bool = True) -> None:
+        """Replaces the project, unless the new one cannot be opened. What was saved comes back."""
         opening = self._opening = object()
 
         def load() -> None:
@@ -140,7 +145,10 @@ class Studio:
                 retired: Project | None = project
                 if self._opening is opening:
                     retired = self.now.project
-                    self.now = Snapshot(sources, project, revision=self.now.revision + 1)
+                    keeper = Keeper(project, sources)
+                    keeper.resume(history=history)
+                    keeper.save(sources)
+                    self.now = Snapshot(sources, project, keeper, revision=self.now.revision + 1)
                     self._update()
                     warm_up()
             if retired:
@@ -163,20 +171,29 @@ class Studio:
         gc.unfreeze()
 
     def edit(self, label: str, change: Callable[["Project"], object], **sources: Any) -> None:
-        """Applies a change of the plan or the data, and publishes its prediction."""
+        """Applies a change of the plan or the data, saves it, and publishes its prediction."""
         with self._lock:
             old, project = self.now, self.now.opened
             change(project)
+            old.kept.save(replace(old.sources, **sources))
             result = project.predict(wait=False)
             settled = old.result and old.result.state != "predicted"
             before = old.result if settled or not old.change else old.change.before
             self.now = Snapshot(
                 replace(old.sources, **sources),
                 project,
+                old.keeper,
                 loading=old.loading,
                 revision=old.revision + 1,
             )
             self._update(result=result, change=Change(label, before, result))
+
+    def keep(self, change: Callable[[Keeper], object], **sources: Any) -> None:
+        """Applies and saves a change that leaves the plan as it is."""
+        with self._lock:
+            change(self.now.kept)
+            self.now.kept.save(changed := replace(self.now.sources, **sources))
+            self._update(sources=changed)
 
     def confirm(self) -> None:
         """Predicts and lowers the current plan, unless that has begun."""
@@ -198,7 +215,7 @@ class Studio:
             self._land(revision, project.verify(lambda step: self._step(revision, step)))
 
         if _LOWER in self.now.answers:
-            self._start(_VERIFY, verify)
+            self._start(VERIFY, verify)
 
     def ask(self, key: Hashable, work: Callable[["Project"], T]) -> T | None:
         """The answer for the current plan, or None while it is worked out, after lowering."""

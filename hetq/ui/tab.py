@@ -1,18 +1,17 @@
 """What one browser tab is looking at. The project itself is the studio's."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from hetq.graph.model import Node, Stage
-from hetq.result import NodeError, Preview, Result
+from hetq.plan import Plan
+from hetq.result import NodeError, Preview, Rescale, Result
 from hetq.ui.overlays import OVERLAYS, Facts, Overlay
 from hetq.ui.pane import Pane
-from hetq.ui.studio import Studio
+from hetq.ui.studio import ERRORS, Studio
 from hetq.ui.views import View, aten_view, lowered_view
 
-ERRORS = "errors"
-"""The key under which the studio keeps the error of each node."""
 LEAST_ZOOM = {"overview": 0.6, "all": 0.15, "none": 0.15}
 """For each depth, the zoom below which a part of the graph says more than the whole."""
 
@@ -36,6 +35,8 @@ class Tab:
         self.studio = studio
         self.now = studio.now
         self.page = "explorer"
+        self.read_only = False
+        """Whether its panels are for the offline report."""
         self.overlay_name = "actual"
         self.effects: list[dict[str, Any]] = []
         self.panes = [Pane("aten")]
@@ -59,6 +60,11 @@ class Tab:
         self.download_revision: int | None = None
         """The revision whose program this tab is waiting to download."""
         self.corrected: frozenset[str] = frozenset()
+        self.compared: str | None = None
+        """The variant that the second pane shows."""
+        self.plan_error: tuple[int, str] | None = None
+        """Why the typed plan was refused, and under which revision."""
+        self._told: set[str] = set()
         self._overlay: tuple[tuple[object, ...], Overlay] | None = None
 
     def catch_up(self) -> None:
@@ -73,7 +79,9 @@ class Tab:
             self._note_corrections()
         if self.drawn:
             self.studio.confirm()
-        if self.page in ("debug", "accuracy") or self.download_revision == now.revision:
+            self._tell_of_saving()
+        linking = self.page in ("boundaries", "debug", "accuracy") or self.variant
+        if linking or self.download_revision == now.revision:
             self.studio.verify()
         self._deliver()
         for pane in self.panes:
@@ -90,6 +98,28 @@ class Tab:
         if not self.selection:
             return []
         return [node.name for node in self.now.opened.graph.ops if node.name in self.selection]
+
+    @property
+    def variant(self) -> Plan | None:
+        return self.now.kept.variants.get(self.compared) if self.compared else None
+
+    @property
+    def variant_key(self) -> Hashable:
+        return "variant", self.variant and self.variant.to_json()
+
+    @property
+    def variant_result(self) -> Result | None:
+        if not (plan := self.variant):
+            return None
+        return self.studio.ask(self.variant_key, lambda project: project.try_plan(plan))
+
+    def compare(self, variant: str | None) -> None:
+        self.compared, self.overlay_name = variant, "actual"
+        self.set_stages(["aten", "aten"] if variant else ["aten"])
+
+    def rescales(self, names: Collection[str]) -> list[Rescale]:
+        delegates = self.result.delegates if self.result else ()
+        return [each for delegate in delegates for each in delegate.rescales if each.node in names]
 
     @property
     def overlay(self) -> Overlay:
@@ -157,6 +187,13 @@ class Tab:
         """Shows the whole graph or, if that takes a zoom below `least`, its beginning."""
         if outline := self.panes[index].outline:
             self.effect("look", pane=index, rect=outline.bounds(), least=least)
+
+    def _tell_of_saving(self) -> None:
+        keeper = self.now.kept
+        news = {*keeper.notes, *([f"Not saved. {keeper.problem}"] if keeper.problem else [])}
+        for words in news - self._told:
+            self.say(words, "error" if keeper.problem else "warning")
+        self._told = news
 
     def _note_corrections(self) -> None:
         known, change, result = self.corrected, self.now.change, self.now.result

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from hetq.errors import HetqError
+from hetq.graph.bodies import SEPARATOR, unfold_bodies
 from hetq.graph.folding import QDQ, adopt_qdq, fold_qdq
 from hetq.graph.hierarchy import Hierarchy
 from hetq.graph.model import Graph, ModuleCall, Node, Stage
@@ -26,10 +27,18 @@ class View:
     homes: tuple[str | None, ...] | None = None
     """For each op of the Edge graph, its target: the parts of one ATen op may run apart."""
 
+    def parts(self, name: str) -> range:
+        """The indices of a node and of the nodes of its bodies, which come just before it."""
+        first = last = self.tree.index[name]
+        while first and self.tree.nodes[first - 1].name.startswith(name + SEPARATOR):
+            first -= 1
+        return range(first, last + 1)
+
 
 def aten_view(graph: Graph) -> View:
-    graph = adopt_qdq(graph)
-    return View("aten", Hierarchy(graph), tuple(graph.nodes))
+    graph = unfold_bodies(adopt_qdq(graph))
+    origins = (name.partition(SEPARATOR)[0] for name in graph.nodes)
+    return View("aten", Hierarchy(graph), tuple(origins))
 
 
 def lowered_view(project: "Project", stage: Stage, result: Result | None) -> View:
@@ -58,7 +67,8 @@ def lowered_view(project: "Project", stage: Stage, result: Result | None) -> Vie
             scope = (ModuleCall(f"delegate {node.delegate + 1}", home(node)), *scope)
         return replace(node, scope=scope)
 
-    nodes = [regroup(node) for node in fold_qdq(graph, crosses).nodes.values()]
+    regrouped = Graph(regroup(node) for node in fold_qdq(graph, crosses).nodes.values())
+    nodes = list(unfold_bodies(regrouped).nodes.values())
     origins = [None if node.kind in QDQ else node.origin or node.name for node in nodes]
     homes = [home(node) if node.kind == "op" else None for node in nodes]
     return View(

@@ -8,7 +8,7 @@ import streamlit as st
 
 from hetq.resources import resource
 
-PAGES = ("explorer", "summary", "debug", "accuracy")
+PAGES = ("explorer", "summary", "boundaries", "debug", "accuracy", "plan")
 """Each has a file in `pages/` and a panel in `hetq.ui.panels`."""
 
 _LOADER = """

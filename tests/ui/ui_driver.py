@@ -29,7 +29,8 @@ class Server:
             self.process = subprocess.Popen(
                 [*command, str(self.port)],
                 cwd=folder,
-                env=os.environ | {"HETQ_CACHE_DIR": str(folder / "cache")},
+                env=os.environ
+                | {"HETQ_CACHE_DIR": str(folder / "cache"), "HETQ_DATA_DIR": str(folder / "data")},
                 stdout=log,
                 stderr=log,
                 # A shell's background job ignores Ctrl-C, and its children inherit that.

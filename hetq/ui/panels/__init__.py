@@ -3,16 +3,20 @@
 from collections.abc import Callable, Mapping
 
 from hetq.ui.panels.accuracy import accuracy
+from hetq.ui.panels.boundaries import boundaries
 from hetq.ui.panels.debug import debug
 from hetq.ui.panels.inspector import group_reasons, inspector
+from hetq.ui.panels.plan import plan
 from hetq.ui.panels.summary import COLUMNS, summary
 from hetq.ui.tab import Tab
 
 PANELS: Mapping[str, Callable[[Tab], str]] = {
     "explorer": inspector,
     "summary": summary,
+    "boundaries": boundaries,
     "debug": debug,
     "accuracy": accuracy,
+    "plan": plan,
 }
 
 __all__ = ["COLUMNS", "PANELS", "group_reasons"]

@@ -6,7 +6,8 @@ from hetq.ui import charts, text
 from hetq.ui.charts import Bar
 from hetq.ui.markup import render
 from hetq.ui.overlays import RAMP, sqnr_class
-from hetq.ui.tab import ERRORS, Tab
+from hetq.ui.studio import ERRORS
+from hetq.ui.tab import Tab
 
 _WORST = 8
 _EVIDENCE = {

@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping
 from hetq.result import Result
 from hetq.ui import text
 from hetq.ui.markup import render
-from hetq.ui.paint import is_moved
 from hetq.ui.studio import finding_key
 from hetq.ui.tab import Tab
 
 _MOST_FINDINGS = 200
 _MEASURES: Mapping[str, Callable[[Result], str | None]] = {
     "Problems": lambda result: str(sum(each.severity != "info" for each in result.findings)),
-    "Moved ops": lambda result: str(sum(map(is_moved, result.nodes.values()))),
+    "Moved ops": lambda result: str(sum(node.fell_back for node in result.nodes.values())),
     "Delegates": lambda result: str(len(result.delegates)),
     "Boundaries": lambda result: str(len(result.boundaries)),
     "SQNR": lambda result: text.decibels(result.accuracy.sqnr_db) if result.accuracy else None,

@@ -8,7 +8,6 @@ from hetq.graph.model import Graph, Node, QParams, Tensor
 from hetq.ui import charts, text
 from hetq.ui.markup import render
 from hetq.ui.overlays import target_colours, weight_bytes
-from hetq.ui.paint import is_moved
 from hetq.ui.tab import Tab
 
 
@@ -36,11 +35,12 @@ def inspector(tab: Tab) -> str:
     return render(
         "panels/ops",
         ops=ops,
+        rescales=tab.rescales(tab.selection),
         macs=sum(node.macs for node in ops),
         weights=weight_bytes(ops),
         targets=Counter(node.actual for node in placements).most_common(),
         operators=Counter(text.op_name(node.op) for node in ops).most_common(6),
-        reasons=group_reasons(graph, {p.name: p.reason or "" for p in placements if is_moved(p)}),
+        reasons=group_reasons(graph, {p.name: p.reason or "" for p in placements if p.fell_back}),
         **common,
     )
 
@@ -84,6 +84,7 @@ def _node(tab: Tab, graph: Graph, node: Node) -> dict[str, Any]:
         "inputs": inputs,
         "outputs": [Operand(tensor.name, tensor, qparams) for tensor in node.outputs],
         "qparams": qparams,
-        "histogram": tab.now.opened.histogram(name) if name else None,
+        "histogram": tab.now.opened.histogram(name) if name and not tab.read_only else None,
+        "rescales": tab.rescales([name] if name else []),
         "boundaries": boundaries,
     }

@@ -10,7 +10,6 @@ from hetq.ui import charts, text
 from hetq.ui.charts import Bar
 from hetq.ui.markup import render
 from hetq.ui.overlays import target_colours, weight_bytes
-from hetq.ui.paint import is_moved
 from hetq.ui.tab import Tab
 
 _PAGE = 50
@@ -51,7 +50,8 @@ def summary(tab: Tab) -> str:
         if len(tab.selection) < 2 or node.name in tab.selection
     ]
     rows.sort(key=COLUMNS[tab.order.column].key, reverse=tab.order.descending)
-    last = max(len(rows) - 1, 0) // _PAGE
+    size = len(rows) + 1 if tab.read_only else _PAGE
+    last = max(len(rows) - 1, 0) // size
     page = min(tab.order.page, last)
     return render(
         "panels/summary",
@@ -63,11 +63,10 @@ def summary(tab: Tab) -> str:
         traffic=_traffic(result, colours),
         most=_MOST_BARS,
         columns=COLUMNS,
-        rows=rows[page * _PAGE : (page + 1) * _PAGE],
+        rows=rows[page * size : (page + 1) * size],
         total=len(rows),
         page=page,
         last=last,
-        is_moved=is_moved,
     )
 
 

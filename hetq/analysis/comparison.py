@@ -1,0 +1,55 @@
+"""The results of two plans for one model, side by side."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hetq.result import Result
+
+
+class Move(NamedTuple):
+    node: str
+    module: str
+    first: str
+    second: str
+
+
+class Measure(NamedTuple):
+    name: str
+    first: str
+    second: str
+    change: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    moves: tuple[Move, ...]
+    """The ops that really run on different targets."""
+    measures: tuple[Measure, ...]
+
+
+_MEASURES: Mapping[str, Callable[[Result], float | None]] = {
+    "Delegates": lambda result: len(result.delegates),
+    "Boundaries": lambda result: len(result.boundaries),
+    "Boundary bytes": lambda result: sum(boundary.nbytes for boundary in result.boundaries),
+    "Fallbacks": lambda result: sum(node.fell_back for node in result.nodes.values()),
+    "Errors": lambda result: sum(finding.severity == "error" for finding in result.findings),
+    ".pte bytes": lambda result: result.pte_bytes,
+    "SQNR, dB": lambda result: round(result.accuracy.sqnr_db, 1) if result.accuracy else None,
+}
+
+
+def compare(first: Result, second: Result) -> Comparison:
+    moves = (
+        Move(name, node.module, node.actual, second.nodes[name].actual)
+        for name, node in first.nodes.items()
+        if node.actual != second.nodes[name].actual
+    )
+    measures = (_measure(name, of(first), of(second)) for name, of in _MEASURES.items())
+    return Comparison(tuple(moves), tuple(measures))
+
+
+def _measure(name: str, first: float | None, second: float | None) -> Measure:
+    change = round(second - first, 1) if first is not None and second is not None else 0
+    before, after = ("–" if value is None else f"{value:,}" for value in (first, second))
+    return Measure(name, before, after, f"{change:+,}" if change else "")

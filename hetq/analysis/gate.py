@@ -1,0 +1,26 @@
+"""A plan's `require`. The least SQNR is checked where accuracy is measured."""
+
+from collections.abc import Iterator
+
+from hetq.analysis.situation import Situation
+from hetq.analysis.words import naming
+from hetq.plan import Require
+from hetq.result import Finding
+
+
+def unmet(now: Situation, pte: bytes | None) -> Iterator[Finding]:
+    require: Require = now.plan.require
+    if (most := require.max_delegates) is not None and len(now.delegates) > most:
+        message = f"require.max_delegates is {most}, but the program has {len(now.delegates)}."
+        yield Finding("error", "too-many-delegates", (), message)
+    if (most := require.max_pte_bytes) is not None and pte and len(pte) > most:
+        message = f"require.max_pte_bytes is {most:,}, but the program has {len(pte):,}."
+        yield Finding("error", "too-large", (), message)
+    for target in require.no_fallback:
+        left = [p for p in now.placements.values() if p.requested == target and p.fell_back]
+        if nodes := tuple(placement.name for placement in left):
+            message = (
+                f"require.no_fallback names {target}, but it does not run all of "
+                f"{naming(now.graph, nodes)}."
+            )
+            yield Finding("error", "forbidden-fallback", nodes, message, detail=left[0].reason)

@@ -1,0 +1,103 @@
+"""The commands that take a plan out of the app: `export` and `diff`."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hetq.cli import show
+from hetq.cli.commands import (
+    BackendFiles,
+    Data,
+    EvalData,
+    Model,
+    PlanFile,
+    app,
+    check_outputs,
+    open_project,
+    register_backends,
+)
+from hetq.errors import HetqError
+from hetq.files import write_output
+from hetq.plan import load_plan
+from hetq.plan.diff import differences
+
+
+class Kind(StrEnum):
+    script = "script"
+    html = "html"
+    placement = "placement"
+    qparams = "qparams"
+    etrecord = "etrecord"
+
+
+@app.command()
+def export(
+    kind: Annotated[
+        Kind,
+        typer.Argument(
+            help="script: rebuilds the .pte without hetq. html: an offline report. "
+            "placement, qparams: CSV. etrecord: for ExecuTorch's Inspector."
+        ),
+    ],
+    model: Model,
+    plan: PlanFile,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    data: Data = None,
+    eval_data: EvalData = None,
+    backend_files: BackendFiles = None,
+) -> None:
+    """Write a script, an HTML report, a table or an ETRecord."""
+    register_backends(backend_files)
+    inputs: list[str | Path | None] = [model.rpartition(":")[0], model, plan, data, eval_data]
+    inputs += backend_files or ()
+    check_outputs([output], inputs)
+    with open_project(model, data, load_plan(plan), eval_data) as project:
+        with show.progress() as progress:
+            result = project.verify(progress)
+        with show.status("Exporting"):
+            if kind in (Kind.script, Kind.etrecord):
+                if not result.ok:
+                    show.result(result, f"Did not write {output}", everything=False)
+                    raise HetqError("The plan fails its checks.")
+                (_, main), *others = project.export(kind, output.stem).items()
+                files = {output: main} | {output.with_name(name): each for name, each in others}
+            elif kind is Kind.html:
+                from hetq.ui.offline import offline_report
+
+                files = {output: offline_report(project, result).encode()}
+            else:
+                from hetq.export.tables import placement_csv, qparams_csv
+
+                table = placement_csv if kind is Kind.placement else qparams_csv
+                files = {output: table(result).encode()}
+    check_outputs(list(files), inputs)
+    for path, content in files.items():
+        write_output(path, content)
+        show.wrote(path, len(content))
+
+
+@app.command()
+def diff(
+    first: Annotated[Path, typer.Argument(metavar="PLAN_A")],
+    second: Annotated[Path, typer.Argument(metavar="PLAN_B")],
+    model: Annotated[
+        str | None, typer.Argument(help="Also build both, and compare.", metavar="[MODEL]")
+    ] = None,
+    data: Data = None,
+    eval_data: EvalData = None,
+    backend_files: BackendFiles = None,
+) -> None:
+    """Show how two plans differ and, given a model, what that changes."""
+    register_backends(backend_files)
+    plans = load_plan(first), load_plan(second)
+    show.differences(differences(*plans))
+    if model:
+        from hetq.analysis.comparison import compare
+
+        with open_project(model, data, plans[0], eval_data) as project, show.progress() as progress:
+            results = project.verify(progress), project.try_plan(plans[1], progress)
+        show.comparison(compare(*results), str(first), str(second))

@@ -1,0 +1,64 @@
+"""An ETRecord, with which ExecuTorch's Inspector ties a run's events to Edge ops."""
+
+import io
+from collections import defaultdict
+from dataclasses import dataclass
+
+from hetq.analysis.jobs import Linked
+from hetq.analysis.verify import link
+from hetq.analysis.views import opened
+from hetq.errors import HetqError
+from hetq.export.built import Built
+from hetq.ir.materialize import Materializer
+from hetq.ir.program import DELEGATE, Compiled, Program
+from hetq.lowering.scheduler import intact
+
+
+@dataclass(frozen=True)
+class _Record:
+    """A job. The Edge graph is the linked one, with each delegate's ops in place of its call."""
+
+    linked: Linked
+    timeout: float
+
+    def __call__(self) -> bytes:
+        from executorch.devtools.etrecord import ETRecord
+
+        from hetq.lowering.link import edge_verifiers, executorch_program
+
+        program, model, contents = (
+            self.linked.program,
+            self.linked.snapshot.model,
+            self.linked.contents(),
+        )
+        calls = [step.name for step in program.steps if step.op == DELEGATE]
+        flat, homes = opened(program, {name: index for index, name in enumerate(calls)})
+        numbers = {step.name: number for number, step in enumerate(flat.steps, 1)}
+        handles = defaultdict(list)
+        for name, number in numbers.items():
+            handles[calls[homes[name]] if name in homes else name].append(number)
+
+        edge = Materializer(flat, contents).exported(
+            model.state, model.writes, None, edge_verifiers()
+        )
+        made = (node for node in edge.graph.nodes if node.op == "call_function")
+        for node, number in zip(made, numbers.values(), strict=True):
+            node.meta["debug_handle"] = number
+        record = ETRecord(edge_dialect_program=edge)
+        record.add_executorch_program(
+            executorch_program(program, contents, model.state, model.writes, model.trees, handles)
+        )
+        record.save(file := io.BytesIO())
+        return file.getvalue()
+
+
+def etrecord(built: Built, stem: str) -> dict[str, bytes]:
+    engine = built.engine
+    linked = link(engine, built.linked, "edge")
+    for step in linked.program.steps:
+        if any(any(inner.find(Compiled)) for body in step.find(Program) for inner in body.steps):
+            raise HetqError(f"An ETRecord cannot hold the delegates inside {step.origin}.")
+    job = _Record(linked, engine.prepared.timeout(list(engine.model.reads)))
+    key = engine.key("etrecord", [part.region for part in built.linked.partition.parts])
+    [content] = intact(engine.scheduler.run({key: job}, built.work, "linking"), "recording")
+    return {f"{stem}.etrecord": content}

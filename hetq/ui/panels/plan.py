@@ -1,0 +1,32 @@
+"""The plan as text, its file, its variants and its exports."""
+
+import xxhash
+
+from hetq.analysis.comparison import compare
+from hetq.plan.diff import differences
+from hetq.ui.markup import render
+from hetq.ui.overlays import target_colours
+from hetq.ui.tab import Tab
+
+
+def plan(tab: Tab) -> str:
+    now, written = tab.now, tab.now.opened.plan.to_json()
+    variant, other = tab.variant, tab.variant_result
+    ready = other and now.result and now.checked
+    routes: dict[tuple[str, str], list[str]] = {}
+    comparison = compare(other, now.result) if ready and other and now.result else None
+    for move in comparison.moves if comparison else ():
+        routes.setdefault((move.first, move.second), []).append(move.node)
+    return render(
+        "panels/plan",
+        tab=tab,
+        keeper=now.kept,
+        written=written,
+        digest=xxhash.xxh64_hexdigest(written.encode()),
+        error=tab.plan_error[1] if tab.plan_error and tab.plan_error[0] == now.revision else None,
+        differences=differences(variant, now.plan) if variant else [],
+        comparison=comparison,
+        failure=now.failures.get(tab.variant_key) or now.failure,
+        routes=routes,
+        colours=target_colours(now.plan, variant),
+    )
