@@ -71,7 +71,8 @@ class Compiled(torch.fx.Interpreter):
 
 
 def check_against_engine(module, example, chosen, reverse):
-    data, program = samples(example), torch.export.export(module, example)
+    # An SQNR of a few dozen outputs is itself uncertain by a decibel.
+    data, program = samples(example, 32), torch.export.export(module, example)
     with hetq.open(program, data, chosen) as project:
         engine = project.verify()
     quantizer, partitioners = hetq.compose(program, chosen, data)
