@@ -95,6 +95,10 @@ class Keeper:
         self._file = file_of(sources.model)
         self._seen: bytes | None = None
         self._plan_file = _digest(self._sources.plan)
+        # A large model takes long to open, and the file may have changed meanwhile.
+        with suppress(InputError):
+            if sources.plan and load_plan(sources.plan) != project.plan:
+                self._plan_file = "changed"
 
     def resume(self, *, history: bool = True) -> None:
         """Brings back what was saved. A plan file that is new or changed becomes the last edit."""

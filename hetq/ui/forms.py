@@ -72,6 +72,8 @@ def open_files(tab: Tab, fields: dict[str, str]) -> None:
             )
         if plan and plan != old.plan:
             tab.studio.edit("Open a plan", lambda project: project.edit(plan), plan=plan)
+        elif old.plan and not plan:
+            tab.studio.keep(lambda _: None, plan=None)
         tab.dialog = None
 
 

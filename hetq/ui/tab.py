@@ -119,7 +119,9 @@ class Tab:
 
     def rescales(self, names: Collection[str]) -> list[Rescale]:
         delegates = self.result.delegates if self.result else ()
-        return [each for delegate in delegates for each in delegate.rescales if each.node in names]
+        found = [each for one in delegates for each in one.rescales if each.node in names]
+        order = {name: at for at, name in enumerate(self.now.opened.graph.nodes)} if found else {}
+        return sorted(found, key=lambda each: order[each.node])
 
     @property
     def overlay(self) -> Overlay:

@@ -7,8 +7,11 @@ import zipfile
 import pytest
 import torch
 from playwright.sync_api import expect
+from typer.testing import CliRunner
 from ui_driver import HETQ, PATIENCE_MS, App, Server
 
+import hetq
+from hetq.cli import commands
 from hetq.resources import resource
 
 HOSTILE = "=1 \"'\n</script><img src=x onerror=alert(1)>"
@@ -81,7 +84,7 @@ def test_two_tabs_stay_in_step_and_a_changed_plan_file_is_not_overwritten(app, c
     app.button("Use the file's plan").click()
     app.settle()
     assert app.plan()["handoff"] == "float"
-    app.open(plan=resource("assets/demo/digits/plan.json"), model="demo:digits")
+    app.open(plan="")
 
 
 def test_a_variant_is_compared_and_the_offline_report_keeps_names_as_text(app, chromium, tmp_path):
@@ -95,7 +98,7 @@ def test_a_variant_is_compared_and_the_offline_report_keeps_names_as_text(app, c
     app.button("Compare").click()
     comparison = app.dock.locator("#comparison")
     expect(comparison).to_contain_text("1 op moved", timeout=PATIENCE_MS)
-    expect(comparison).to_contain_text("<b>first → this plan")
+    expect(comparison).to_contain_text("This plan → <b>first")
     app.press("e")
     assert app.marked("found") == {"linear"}
     assert app.runs_on("linear") == HOSTILE
@@ -117,8 +120,24 @@ def test_a_variant_is_compared_and_the_offline_report_keeps_names_as_text(app, c
     offline.page.close()
 
 
+def test_the_app_the_command_and_python_give_the_same_bytes(app, tmp_path, monkeypatch):
+    """The app's cache is warm, the command's is cold, and Python finds the command's."""
+    downloaded = app.download(app.button("Download .pte")).read_bytes()
+    monkeypatch.setenv("HETQ_CACHE_DIR", str(tmp_path / "cache"))
+    plan, output = str(app.export("Plan")), tmp_path / "out.pte"
+    CliRunner().invoke(commands.app, ["build", "demo:digits", "--plan", plan, "-o", str(output)])
+    assert output.read_bytes() == downloaded
+    with hetq.open("demo:digits", plan=plan) as project:
+        assert project.verify().pte == downloaded
+
+
 class Branching(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.add_module(HOSTILE, torch.nn.Tanh())
+
     def forward(self, x):
+        x = getattr(self, HOSTILE)(x)
         x = torch.cond(x.sum() > 0, lambda v: v * v + v, lambda v: v.sigmoid() - v, (x.relu(),))
         return torch.while_loop(lambda v: v.sum() < 100, lambda v: (v + v.abs(),), (x,))[0]
 
@@ -141,8 +160,14 @@ def test_control_flow_is_placed_as_a_unit_and_the_edit_survives_a_kill(
         app.click("cond/true/mul")
         expect(app.dock).to_contain_text("aten.mul")
         app.press("2")
+        app.click("tanh")
+        app.press("2")
+        expect(app.dock).to_contain_text("</script><img src=x")
         plan = app.plan()
-        assert plan["rules"] == [{"target": "other", "nodes": ["cond"]}]
+        assert [rule.get("nodes") or rule["modules"] for rule in plan["rules"]] == [
+            ["cond"],
+            [HOSTILE],
+        ]
         assert app.runs_on("cond/false/sigmoid") == "other"
         expect(app.page.locator("[data-saved=true]")).to_be_visible()
         server.process.kill()
@@ -151,11 +176,17 @@ def test_control_flow_is_placed_as_a_unit_and_the_edit_survives_a_kill(
     with Server(branching, tmp_path) as server:
         app = App(chromium, server.url)
         assert app.plan() == plan
+        app.open(model=shutil.copy(tmp_path / "m.pt2", tmp_path / "n.pt2"))
+        expect(app.page.locator("button.model")).to_have_text("n")
+        assert "rules" not in app.plan()
+        app.page.locator("button.model").click()
+        app.dialog.locator(".recent button", has_text="2 edits").click()
+        expect(app.page.locator("button.model")).to_have_text("m")
         projects = tmp_path / "data" / "projects"
         shutil.rmtree(projects)
         projects.touch()
         app.press("Control+z")
-        assert "rules" not in app.plan()
+        assert app.plan()["rules"] == plan["rules"][:1]
         expect(app.button("Not saved")).to_be_visible()
         projects.unlink()
         app.button("Not saved").click()

@@ -35,7 +35,7 @@ def inspector(tab: Tab) -> str:
     return render(
         "panels/ops",
         ops=ops,
-        rescales=tab.rescales(tab.selection),
+        rescales=tab.rescales(tab.selection) if _is_about_delegates(tab) else [],
         macs=sum(node.macs for node in ops),
         weights=weight_bytes(ops),
         targets=Counter(node.actual for node in placements).most_common(),
@@ -43,6 +43,13 @@ def inspector(tab: Tab) -> str:
         reasons=group_reasons(graph, {p.name: p.reason or "" for p in placements if p.fell_back}),
         **common,
     )
+
+
+def _is_about_delegates(tab: Tab) -> bool:
+    """Otherwise a long list of rescales would bury what is needed for placing."""
+    delegates = tab.result.delegates if tab.result else ()
+    whole = any(tab.selection == set(delegate.nodes) for delegate in delegates)
+    return whole or any(pane.stage == "edge" for pane in tab.panes)
 
 
 def group_reasons(graph: Graph, reasons: Mapping[str, str]) -> list[Reason]:

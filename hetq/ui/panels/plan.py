@@ -12,9 +12,8 @@ from hetq.ui.tab import Tab
 def plan(tab: Tab) -> str:
     now, written = tab.now, tab.now.opened.plan.to_json()
     variant, other = tab.variant, tab.variant_result
-    ready = other and now.result and now.checked
     routes: dict[tuple[str, str], list[str]] = {}
-    comparison = compare(other, now.result) if ready and other and now.result else None
+    comparison = compare(now.result, other) if now.checked and now.result and other else None
     for move in comparison.moves if comparison else ():
         routes.setdefault((move.first, move.second), []).append(move.node)
     return render(
@@ -24,7 +23,7 @@ def plan(tab: Tab) -> str:
         written=written,
         digest=xxhash.xxh64_hexdigest(written.encode()),
         error=tab.plan_error[1] if tab.plan_error and tab.plan_error[0] == now.revision else None,
-        differences=differences(variant, now.plan) if variant else [],
+        differences=differences(now.plan, variant) if variant else [],
         comparison=comparison,
         failure=now.failures.get(tab.variant_key) or now.failure,
         routes=routes,
