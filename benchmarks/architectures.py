@@ -8,7 +8,6 @@ Prints a Markdown table. Exits with 1 if any plan ends in a traceback.
 import argparse
 import random
 import sys
-import time
 import traceback
 from typing import Any
 
@@ -60,21 +59,20 @@ def main() -> None:
     parser.add_argument("--plans", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    print("| Model | Ops | Targets, default first | Outcome | Seconds |\n|---|--:|---|---|--:|")
+    print("| Model | Ops | Targets, default first | Outcome |\n|---|--:|---|---|")
     crashed = False
     for name in arguments.names:
         rng = random.Random(f"{name}{arguments.seed}")
         with hetq.open(getattr(models, name)(), models.samples(name, 8)) as project:
             for _ in range(arguments.plans):
                 project.edit(plan := random_plan(project.graph, rng))
-                start = time.perf_counter()
                 try:
                     text = outcome(project)
                 except Exception:
                     traceback.print_exc()
                     text, crashed = "traceback", True
                 cells = name, len(project.graph.ops), ", ".join(plan["targets"]), text
-                print(f"| {' | '.join(map(str, cells))} | {time.perf_counter() - start:.0f} |")
+                print(f"| {' | '.join(map(str, cells))} |", flush=True)
     sys.exit(crashed)
 
 

@@ -1,6 +1,7 @@
 """Rewrites of a graph around what Arm's lowering gets wrong."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ _POOLS = (aten.avg_pool2d.default, aten.adaptive_avg_pool2d.default)
 
 
 def rewrite(module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
+    _linearize(module)
     return [*_pad_explicitly(module), *_convolve_batch_norms(module)]
 
 
@@ -52,6 +54,21 @@ def _convolve_batch_norms(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str
         conv.meta = {**node.meta, "val": value}
         node.update_arg(0, conv)
         yield node, "it is made a depthwise convolution, as Arm would quantize its variance"
+
+
+def _linearize(module: fx.GraphModule) -> None:
+    """Arm's quantizer fails on an addmm of weights, which is how GPT-2 writes a linear layer."""
+    for node in module.graph.find_nodes(op="call_function", target=aten.addmm.default):
+        bias, source, weight = node.args
+        if bias.op == weight.op == "get_attr" and bias.meta["val"].dim() == 1 and not node.kwargs:
+            turned = torch.nn.Parameter(attrgetter(weight.target)(module).t().contiguous(), False)
+            module.register_parameter(f"{node.name}_weight", turned)
+            with module.graph.inserting_before(node):
+                held = module.graph.get_attr(f"{node.name}_weight")
+            held.meta = {**weight.meta, "val": weight.meta["val"].t().contiguous()}
+            node.target, node.args = aten.linear.default, (source, held, bias)
+            if not weight.users:
+                module.graph.erase_node(weight)
 
 
 def _round_pools(graph: fx.Graph) -> None:

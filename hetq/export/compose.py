@@ -13,7 +13,7 @@ from hetq.export.compose_quantizers import ScopedQuantizer
 from hetq.ir import ops
 from hetq.ir.program import Program
 from hetq.lowering.calibration import Stats
-from hetq.lowering.guards import narrow_averages
+from hetq.lowering.guards.ranges import narrow_averages
 
 
 class ComposedQuantizer(ComposableQuantizer):

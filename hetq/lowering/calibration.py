@@ -79,6 +79,14 @@ class Stats:
     def rms(self) -> float:
         return float(np.sqrt(self.centres**2 @ self.counts / max(self.counts.sum(), 1)))
 
+    @property
+    def spread(self) -> float:
+        """The range over the median magnitude: about 13 for a normal distribution."""
+        magnitudes = np.abs(self.centres)
+        order = magnitudes.argsort()
+        median = magnitudes[order][self.counts[order].cumsum().searchsorted(self.counts.sum() / 2)]
+        return (self.high - self.low) / max(median, (self.high - self.low) / BINS, 1e-30)
+
     def histogram(self, bins: int = 128) -> Histogram:
         return Histogram(self.low, self.high, tuple(self.counts.reshape(bins, -1).sum(1).tolist()))
 

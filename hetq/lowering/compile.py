@@ -22,7 +22,7 @@ from hetq.ir.tensors import Contents
 from hetq.lowering import observers
 from hetq.lowering.cache import key_of
 from hetq.lowering.calibration import call_order
-from hetq.lowering.guards import narrow_averages
+from hetq.lowering.guards.ranges import narrow_averages
 from hetq.lowering.jobs import Lower
 from hetq.lowering.model import FloatModel
 from hetq.lowering.ports import adopt_grids, integer_name, output_names, with_handoff

@@ -59,7 +59,7 @@ def settle(
     adapters[_NOWHERE] = adapters[PORTABLE]
     where = {unit: requested.get(unit, plan.default) for unit in model.reads}
     moves: dict[str, tuple[Move, ...]] = {}
-    spared = dict(guards.always)
+    needless: dict[str, str] = {}
 
     def move(unit: str, rejection: Rejection) -> None:
         target = where[unit]
@@ -71,7 +71,8 @@ def settle(
 
     def region(target: str, units: tuple[str, ...]) -> Region:
         adapter: Adapter = adapters[target]
-        floats = tuple(unit for unit in units if unit in spared and adapter.scheme != "none")
+        guarded = guards.on(adapter) if adapter.scheme != "none" else {}
+        floats = tuple(unit for unit in units if unit in guarded or unit in needless)
         last = target in (plan.default, PORTABLE, _NOWHERE)
         return Region(adapter, units, floats, last and adapter.kind.takes_float)
 
@@ -96,8 +97,12 @@ def settle(
                 move(unit, rejection)
             if stale.keeps_rejects:
                 reason = "it runs on portable kernels, which gain nothing from quantized weights"
-                spared |= dict.fromkeys(verdicts.needlessly_quantized, reason)
+                needless |= dict.fromkeys(verdicts.needlessly_quantized, reason)
 
     parts = tuple(Part(target, r, answers[r]) for target, r in cuts if target != _NOWHERE)
-    kept = {unit: spared[unit] for part in parts for unit in part.region.spared}
+    kept = {
+        unit: needless.get(unit) or guards.at_8_bits[unit]
+        for part in parts
+        for unit in part.region.spared
+    }
     return Partition(parts, moves, kept, tuple(u for u, t in where.items() if t == _NOWHERE))

@@ -166,6 +166,29 @@ def test_a_norm_of_outliers_leaves_an_8_bit_npu_and_is_offered_16_bits():
         assert project.lower().nodes["layer_norm"].actual == "u85_16"
 
 
+@pytest.mark.parametrize("where", ["cpu", "u85"])
+def test_a_residual_stream_with_one_huge_value_stays_in_float(where):
+    spike = torch.zeros(16, 8)
+    spike[0, 0] = 900
+    module = Net(
+        lambda m, x: m.decode(m.norm(m.encode(x) + m.spike)),
+        norm=nn.LayerNorm(8),
+        spike=spike,
+        **pair(8),
+    )
+    with opened((module, (torch.randn(16, 8),)), where) as project:
+        result = project.verify()
+    assert result.accuracy.sqnr_db > 30
+    assert (result.nodes["add"].qparams, result.nodes["linear"].qparams.dtype) == (None, "int8")
+
+
+def test_a_linear_layer_written_as_addmm_runs_on_the_npu():
+    module = Net(lambda m, x: torch.addmm(m.b, x, m.w), b=torch.randn(4), w=torch.randn(8, 4))
+    with opened((module, (torch.randn(6, 8),)), "u85") as project:
+        result = project.verify()
+    assert (result.nodes["addmm"].actual, result.accuracy.sqnr_db > 30) == ("u85", True)
+
+
 def test_a_half_precision_model_runs_unquantized():
     case = Net(lambda m, x: m.f(x).relu(), f=nn.Linear(8, 8)).half(), (torch.randn(4, 8).half(),)
     with opened(case, "cut") as project:

@@ -100,7 +100,7 @@ def mismatched_qparams(now: Situation) -> Iterator[Finding]:
     groups: dict[tuple[str, str, str, str], list[str]] = defaultdict(list)
     for boundary in now.boundaries:
         given, taken = boundary.source_qparams, boundary.destination_qparams
-        if given and taken and given.dtype != taken.dtype:
+        if given and taken and given.dtype != taken.dtype and boundary.kind == "requantize":
             groups[boundary.source, given.dtype, boundary.destination, taken.dtype].append(
                 boundary.tensor
             )

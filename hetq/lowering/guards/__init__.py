@@ -1,0 +1,67 @@
+"""Ops that must stay in float, because quantizing them would wreck the result."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from hetq.backends.registry import Adapter
+from hetq.ir import ops
+from hetq.ir.program import Program, Ref, Spec, Step, Weight, is_float, leaves
+from hetq.ir.tensors import Contents
+from hetq.lowering.calibration import Stats
+from hetq.lowering.guards.ranges import at_8_bits, hopeless_norms, residuals
+from hetq.lowering.guards.special import exact, sentinels
+from hetq.lowering.model import FloatModel
+
+
+@dataclass(frozen=True)
+class Guards:
+    """The reason for each unit."""
+
+    always: Mapping[str, str]
+    at_8_bits: Mapping[str, str]
+    """Those, and the ones for which 16 bits would do."""
+
+    def on(self, adapter: Adapter) -> Mapping[str, str]:
+        narrow = adapter.kind.activations.get(adapter.scheme) in ("int8", "uint8")
+        return self.at_8_bits if narrow else self.always
+
+
+def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> Guards:
+    if model.quantized:
+        return Guards({}, {})
+    always = _always(model, contents, stats)
+    return Guards(always, dict(at_8_bits(model, stats)) | residuals(model, stats) | always)
+
+
+def _always(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> dict[str, str]:
+    program = model.program
+    found = {
+        "the calibration data takes only one of its branches": (
+            step.name
+            for step in program.steps
+            if step.base == "cond" and (test := stats.get(step.reads[0])) and test.low == test.high
+        ),
+        "its tensors are not float32, which quantizers need": (
+            step.name
+            for step in program.steps
+            for value in leaves([program.values[name] for name in (step.name, *step.reads)])
+            if is_float(value) and value.dtype != torch.float32
+        ),
+        "its input has outliers, which leave nothing of a variance in 16 bits": hopeless_norms(
+            program, stats
+        ),
+        "it computes exact whole numbers in float": exact(program),
+        "it handles a mask or sentinel value that would swamp an integer range": sentinels(
+            program, contents, stats
+        ),
+    }
+    return {
+        model.units[name]: reason
+        for reason, names in found.items()
+        for name in names
+        if any(
+            map(is_float, leaves([program.values[n] for n in (name, *program.by_name[name].reads)]))
+        )
+    }
