@@ -18,9 +18,10 @@ from hetq.lowering.jobs import Lower
 from hetq.lowering.link import emit
 from hetq.lowering.linking import trimmed
 from hetq.lowering.model import SourceModel
+from hetq.lowering.ports import integer_name, same_grid
 from hetq.lowering.snapshot import Snapshot, Stash
 from hetq.lowering.splice import splice
-from hetq.lowering.values import Handoff, Region
+from hetq.lowering.values import Handoff, Lowered, Region
 
 
 @dataclass
@@ -57,6 +58,24 @@ def rebuild(
                 why = answer.failure or answer.verdicts
                 raise RuntimeError(f"The region from {region.units[0]} does not lower: {why}")
             lowered.append(answer.lowered if inside else trimmed(answer.lowered, region.handoff))
+        taken = {name: grid for region, _ in regions for name, grid in region.handoff.takes}
+        _check_grids(lowered, taken | ends)
         added = {key: value for one in lowered for key, value in pickle.loads(one.contents).items()}
         edge = splice(model, ((one.edge, one.gives) for one in lowered), ends)
         return emit(edge, snapshot.contents(added), model.state, model.writes, model.trees)
+
+
+def _check_grids(lowered: Sequence[Lowered], expected: dict[str, QParams]) -> None:
+    """A reader of integers has its producer's qparams written in, so these must not have moved."""
+    made = {
+        name: step.qparams
+        for one in lowered
+        for name, output in zip(one.gives, one.quantized.outputs, strict=True)
+        if (step := one.quantized.by_name.get(getattr(output, "name", "")))
+    }
+    for tensor, grid in expected.items():
+        if (found := made.get(integer_name(tensor))) and not same_grid(found, grid):
+            raise RuntimeError(
+                f"{tensor} now calibrates to {found}, but its readers expect {grid}. "
+                "The weights, the samples or a quantizer have changed: export the script again."
+            )

@@ -221,6 +221,8 @@ class Tab:
             return
         elif now.result.pte:
             self.effect("download", url="/hetq/download/pte")
+        elif now.result.ok:
+            self.say("A target is only simulated, so there is no program to download.", "warning")
         else:
             self.say("The program failed its checks, so there is nothing to download.", "error")
             self.effect("navigate", page="debug")

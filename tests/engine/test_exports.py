@@ -14,8 +14,12 @@ from typer.testing import CliRunner
 
 import hetq
 from hetq.analysis.comparison import compare
+from hetq.backends.xnnpack import Xnnpack
 from hetq.cli.commands import app
+from hetq.export.rebuild import Target, rebuild
 from hetq.export.tables import placement_csv, qparams_csv
+from hetq.graph.model import QParams
+from hetq.lowering.values import Handoff, Region
 
 MODULE = "=cmd|'a\"\n<script>"
 TARGET = "=1+1 '''\"\n</script>"
@@ -58,6 +62,19 @@ def test_the_script_rebuilds_the_same_bytes_where_hetq_cannot_be_imported(projec
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     assert (tmp_path / "build.pte").read_bytes() == result.pte
+
+
+def test_a_rebuild_refuses_a_hand_off_whose_scale_has_moved():
+    example = (torch.randn(1, 4),)
+    program = torch.export.export(nn.Sequential(nn.Linear(4, 4)).eval(), example)
+    region = Region(Target(Xnnpack, "int8", {}), ("linear",), handoff=Handoff(gives=("linear",)))
+    with pytest.raises(RuntimeError, match="linear now calibrates to"):
+        rebuild(
+            program,
+            [example],
+            [(region, True)],
+            {"linear": QParams("int8", (9.0,), (0,), -128, 127)},
+        )
 
 
 def test_executorch_reads_the_etrecord_and_its_handles_lead_to_the_ops(project, tmp_path):

@@ -107,7 +107,7 @@ def test_the_inspector_gives_qparams_charts_and_reasons(app):
     app.click("conv2d_5")
     for words in ("aten.conv2d.default", "reduce.conv", "stride", "zero point", "32 scales"):
         expect(app.dock).to_contain_text(words)
-    expect(app.dock).to_contain_text("npu_a→npu_b")
+    expect(app.dock.locator(".crossing .chip")).to_have_text(["npu_a", "npu_b"])
     expect(app.dock.locator(".js-plotly-plot").first).to_be_visible()
     assert app.table("paint")["conv2d_5"]["boundaries"]
 

@@ -93,15 +93,16 @@ def test_a_variant_is_compared_and_the_offline_report_keeps_names_as_text(app, c
     app.button("Keep as a variant").click()
     plan = app.plan()
     plan["targets"][HOSTILE] = plan["targets"]["cpu_float"]
-    plan["rules"].append({"target": HOSTILE, "ops": ["linear"]})
+    plan["rules"].append({"target": HOSTILE, "nodes": ["linear_6"]})
     type_plan(app, plan)
     app.button("Compare").click()
     comparison = app.dock.locator("#comparison")
-    expect(comparison).to_contain_text("1 op moved", timeout=PATIENCE_MS)
+    expect(comparison).to_contain_text("moved", timeout=PATIENCE_MS)
+    expect(comparison).to_contain_text("1 op moved")
     expect(comparison).to_contain_text("This plan → <b>first")
     app.press("e")
-    assert app.marked("found") == {"linear"}
-    assert app.runs_on("linear") == HOSTILE
+    assert app.marked("found") == {"linear_6"}
+    assert app.runs_on("linear_6") == HOSTILE
     assert app.dock.locator("img").count() == 0
 
     script = app.download(app.dock.locator("button", has_text="Script"))
@@ -111,7 +112,7 @@ def test_a_variant_is_compared_and_the_offline_report_keeps_names_as_text(app, c
     assert str(resource("")) not in report.read_text()
     offline = App(chromium, report.as_uri())
     offline.button("Expand all").click()
-    offline.page.mouse.click(*offline.at("linear"))
+    offline.page.mouse.click(*offline.at("linear_6"))
     expect(offline.dock).to_contain_text("</script><img src=x")
     offline.button("Summary").click()
     expect(offline.dock.locator(".chart svg").first).to_be_visible()
