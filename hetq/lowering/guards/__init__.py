@@ -1,13 +1,12 @@
 """Ops that must stay in float, because quantizing them would wreck the result."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
 from hetq.backends.registry import Adapter
-from hetq.ir import ops
-from hetq.ir.program import Program, Ref, Spec, Step, Weight, is_float, leaves
+from hetq.ir.program import is_float, leaves
 from hetq.ir.tensors import Contents
 from hetq.lowering.calibration import Stats
 from hetq.lowering.guards.ranges import at_8_bits, hopeless_norms, residuals
