@@ -51,6 +51,9 @@ def ui(
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="The port to serve on.")
     ] = None,
+    host: Annotated[
+        str | None, typer.Option(help="Serve on this IPv4 address, to those who have the token.")
+    ] = None,
     browser: Annotated[bool, typer.Option(help="Open the app in a browser.")] = True,
     backend_files: BackendFiles = None,
 ) -> None:
@@ -60,7 +63,7 @@ def ui(
         registry.adapters(load_plan(plan))
     from hetq.ui.server import serve
 
-    serve(model, data, plan, eval_data=eval_data, port=port, open_browser=browser)
+    serve(model, data, plan, eval_data=eval_data, port=port, open_browser=browser, host=host)
 
 
 @app.command()

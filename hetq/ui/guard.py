@@ -4,12 +4,15 @@ import re
 from base64 import b64encode
 from hashlib import sha256
 from importlib.resources import files
+from secrets import compare_digest
 
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import PlainTextResponse
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
+_COOKIE = "hetq_token"
 _LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
@@ -30,10 +33,14 @@ def _policy() -> str:
 
 
 class SameOriginOnly:
-    """Middleware for every route and socket, Streamlit's own included."""
+    """Middleware for every route and socket, Streamlit's own included.
 
-    def __init__(self, app: ASGIApp) -> None:
+    With a `token`, any host name is served, but only to a browser that has presented it.
+    """
+
+    def __init__(self, app: ASGIApp, token: str | None = None) -> None:
         self.app = app
+        self.token = token
         self.policy = _policy()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -44,21 +51,33 @@ class SameOriginOnly:
                 headers["x-content-type-options"] = "nosniff"
             await send(message)
 
-        if scope["type"] == "lifespan" or _trusted(scope):
+        if scope["type"] == "http" and self._is_token(Request(scope).query_params.get("token")):
+            # The token moves to a cookie, and out of the address bar.
+            welcome = RedirectResponse("/")
+            welcome.set_cookie(_COOKIE, self.token or "", httponly=True)
+            await welcome(scope, receive, send)
+        elif scope["type"] == "lifespan" or (self._admitted(scope) and _same_origin(scope)):
             await self.app(scope, receive, send_with_policy)
         elif scope["type"] == "websocket":
             await WebSocketClose()(scope, receive, send)
         else:
-            refusal = PlainTextResponse("hetq answers only its own page, on localhost.", 403)
+            where = "at the address that it printed" if self.token else "on localhost"
+            refusal = PlainTextResponse(f"hetq answers only its own page, {where}.", 403)
             await refusal(scope, receive, send)
 
+    def _is_token(self, given: str | None) -> bool:
+        return bool(self.token and given and compare_digest(given.encode(), self.token.encode()))
 
-def _trusted(scope: Scope) -> bool:
+    def _admitted(self, scope: Scope) -> bool:
+        if self.token:
+            return self._is_token(HTTPConnection(scope).cookies.get(_COOKIE))
+        # Any other name that leads here is somebody else's, pointed at loopback.
+        return bool(_LOOPBACK.fullmatch(Headers(scope=scope).get("host", "")))
+
+
+def _same_origin(scope: Scope) -> bool:
     headers = Headers(scope=scope)
     host = headers.get("host", "")
-    # Any other name that leads here is somebody else's, pointed at loopback.
-    if not _LOOPBACK.fullmatch(host):
-        return False
     if "origin" in headers:
         return headers["origin"] in (f"http://{host}", f"https://{host}")
     if headers.get("sec-fetch-site", "none") in ("none", "same-origin"):

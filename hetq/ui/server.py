@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import secrets
 import socket
 import sys
 import threading
@@ -42,12 +43,18 @@ def serve(
     eval_data: str | None = None,
     port: int | None = None,
     open_browser: bool = True,
+    host: str | None = None,
 ) -> None:
-    """Serves the app on loopback until Ctrl-C. Without a port, on the usual one or any free one."""
-    with _listen(port) as listener:
-        url = f"http://{_ADDRESS}:{listener.getsockname()[1]}"
+    """Serves the app until Ctrl-C: on loopback, or with a token on `host`.
+
+    Without a port, on the usual one or any free one.
+    """
+    token = secrets.token_urlsafe(24) if host else None
+    with _listen(host or _ADDRESS, port) as listener:
+        name = socket.gethostname() if host == "0.0.0.0" else host or _ADDRESS
+        url = f"http://{name}:{listener.getsockname()[1]}" + (f"/?token={token}" if token else "")
         config.set_option("server.headless", True)
-        app = st.App(navigate, **app_parts(Sources(model or DEMO, data, plan, eval_data)))
+        app = st.App(navigate, **app_parts(Sources(model or DEMO, data, plan, eval_data), token))
         print(f"hetq is at {url} (Ctrl-C stops it)", flush=True)
         if open_browser:
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
@@ -58,7 +65,7 @@ def serve(
             uvicorn.Server(options).run([listener])
 
 
-def app_parts(sources: Sources) -> dict[str, Any]:
+def app_parts(sources: Sources, token: str | None = None) -> dict[str, Any]:
     """The arguments of `st.App`. All tabs share one studio, so a reload loses nothing."""
     for option, value in _STREAMLIT_OPTIONS.items():
         config.set_option(option, value)
@@ -81,7 +88,7 @@ def app_parts(sources: Sources) -> dict[str, Any]:
     return {
         "lifespan": lifespan,
         "routes": routes(studio, Path(uploads.name)),
-        "middleware": [Middleware(SameOriginOnly)],
+        "middleware": [Middleware(SameOriginOnly, token=token)],
     }
 
 
@@ -93,10 +100,12 @@ def parse_sources(arguments: Sequence[str]) -> Sources:
     return Sources(**vars(parser.parse_args(arguments)))
 
 
-def _listen(port: int | None) -> socket.socket:
+def _listen(host: str, port: int | None) -> socket.socket:
     try:
-        return socket.create_server((_ADDRESS, _USUAL_PORT if port is None else port))
+        return socket.create_server((host, _USUAL_PORT if port is None else port))
     except (OSError, OverflowError) as error:
         if port is None:
-            return _listen(0)
-        raise InputError(f"Cannot listen on port {port}: {error}. Try another --port.") from None
+            return _listen(host, 0)
+        raise InputError(
+            f"Cannot listen on {host}, port {port}: {error}. Try another --port."
+        ) from None
