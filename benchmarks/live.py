@@ -94,15 +94,17 @@ def measure(name: str, repeats: int) -> tuple[str, str]:
     ]
     ratios = [baseline / median(column) for column in times.values()]
     row = " | ".join(f"{cell} ({ratio:,.1f}x)" for cell, ratio in zip(cells, ratios, strict=True))
+    row = f"| {name} | {baseline:.1f} s | {row} |"
+    if our_pte is None:
+        return row, f"| {name} | | under 10 dB, so not written | | |"
     their_time, our_time = run_times([their_pte, our_pte], samples[0])
-    return (
-        f"| {name} | {baseline:.1f} s | {row} |",
+    return row, (
         f"| {name} | {their_time * 1000:.2f} ms | {our_time / their_time - 1:+.1%} "
-        f"| {len(their_pte) / 1e6:.1f} MB | {len(our_pte) / len(their_pte) - 1:+.1%} |",
+        f"| {len(their_pte) / 1e6:.1f} MB | {len(our_pte) / len(their_pte) - 1:+.1%} |"
     )
 
 
-def edits(project: hetq.Project, blocks: list[str], times: dict[str, list[float]]) -> bytes:
+def edits(project: hetq.Project, blocks: list[str], times: dict[str, list[float]]) -> bytes | None:
     """Cuts each block out to float, then moves it to XNNPACK int8, then to Ethos-U85."""
     for block in blocks:
         for target, key in (("float", "cut"), ("cpu2", "cpu"), ("npu", "npu")):

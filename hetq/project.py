@@ -5,14 +5,14 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
 
 from hetq.analysis import findings, gate
 from hetq.analysis.situation import Situation
-from hetq.analysis.verify import Evaluation, Verifier, simulate
+from hetq.analysis.verify import Verifier, simulate
 from hetq.analysis.views import view
 from hetq.backends import registry
 from hetq.backends.registry import Adapter
@@ -20,16 +20,11 @@ from hetq.errors import HetqError, InputError, Superseded
 from hetq.export.reproducer import reproducer
 from hetq.files import check_output, write_output
 from hetq.graph.model import Graph, QParams, Stage
-from hetq.inputs import Data, DataSource, Model, ModelSource, load_data, load_model
+from hetq.inputs import DataSource, Model, ModelSource, load_model
 from hetq.ir.describe import describe
-from hetq.lowering.cache import Cache, cache_folder
-from hetq.lowering.engine import Engine
 from hetq.lowering.linking import hand_off
-from hetq.lowering.model import SourceModel
 from hetq.lowering.placement import Partition
-from hetq.lowering.prepared import Prepared
 from hetq.lowering.scheduler import Work
-from hetq.lowering.workers import shared_workers
 from hetq.plan import STARTER_PLAN, Plan, PlanSource, Rule, load_plan
 from hetq.plan.rules import requested_targets, with_rules, with_selection
 from hetq.result import (
@@ -42,6 +37,7 @@ from hetq.result import (
     Result,
     State,
 )
+from hetq.workload import Subject, Workload
 
 if TYPE_CHECKING:
     from hetq.export.compose import Composed
@@ -74,21 +70,12 @@ def compose(program: ModelSource, plan: PlanSource, data: DataSource | None = No
 
 
 @dataclass(frozen=True, eq=False)
-class _Inputs:
-    """The data in force. The engine is made on first use, so that drawing never waits for it."""
-
-    data: Data | None
-    eval_data: Data | None
-    made: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, eq=False)
 class _Revision:
     """One state of the project. Work on it is dropped when another takes its place."""
 
     plan: Plan
     requested: Mapping[str, str]
-    inputs: _Inputs
+    workload: Workload
 
 
 class Project:
@@ -107,20 +94,14 @@ class Project:
         executor: Executor | None,
     ) -> None:
         self.name = model.name
-        self._model = model
-        self._source = SourceModel(model.program)
-        self.graph: Graph = describe(self._source.program)
-        self._executor = executor
-        self._cache = Cache(cache_folder() / "results")
+        self._subject = Subject(model, executor)
+        self.graph: Graph = describe(self._subject.source.program)
         self._editing = threading.RLock()
-        self._making = threading.RLock()
-        self._prepared: Prepared | None = None
-        self._closed = False
         self._past: list[Plan] = []
         self._future: list[Plan] = []
         self._remembered: dict[object, dict[str, QParams]] = {}
         self._shown: Situation | None = None
-        self._now = _Revision(plan, self._validate(plan), self._load(data, eval_data))
+        self._now = _Revision(plan, self._validate(plan), Workload(self._subject, data, eval_data))
 
     def __enter__(self) -> Self:
         return self
@@ -129,10 +110,8 @@ class Project:
         self.close()
 
     def close(self) -> None:
-        self._closed = True
-        self._retire(self._now.inputs)
-        if self._prepared:
-            self._prepared.close()
+        self._subject.close()
+        self._now.workload.retire()
 
     @property
     def plan(self) -> Plan:
@@ -141,7 +120,7 @@ class Project:
     @property
     def data_name(self) -> str | None:
         """None while the example inputs calibrate."""
-        data = self._now.inputs.data
+        data = self._now.workload.data
         return data.name if data else None
 
     @property
@@ -164,11 +143,11 @@ class Project:
             self._past, self._future = list(past), list(future)
 
     def set_data(self, data: DataSource | None, eval_data: DataSource | None = None) -> None:
-        inputs = self._load(data, eval_data)
+        workload = Workload(self._subject, data, eval_data)
         with self._editing:
-            earlier, self._now = self._now.inputs, replace(self._now, inputs=inputs)
+            earlier, self._now = self._now.workload, replace(self._now, workload=workload)
             self._remembered = {}
-        self._retire(earlier)
+        earlier.retire()
 
     def edit(self, plan: PlanSource) -> None:
         """Replaces the plan, undoably."""
@@ -216,7 +195,7 @@ class Project:
         now = self._now
         if wait:
             self._require_backends(now)
-            self._engine(now).probe_for(now.plan, now.requested, self._work(now, None))
+            now.workload.engine.probe_for(now.plan, now.requested, self._work(now, None))
         return self._predicted(now)
 
     def probe(self, on_done: Callable[[], None] | None = None) -> None:
@@ -227,7 +206,7 @@ class Project:
             for adapter in registry.adapters(now.plan).values()
             if not adapter.kind.missing()
         ]
-        self._engine(now).probe(dict.fromkeys(usable), None, on_done)
+        now.workload.engine.probe(dict.fromkeys(usable), None, on_done)
 
     def preview(self, nodes: Collection[str]) -> dict[str, Preview]:
         """What each target would do with these ops, from the verdicts so far."""
@@ -241,12 +220,12 @@ class Project:
     def verify(self, progress: OnProgress = None) -> Result:
         """Lowers, links and runs. The result has the `.pte` if it is `ok`."""
         now = self._now
-        work, engine = self._work(now, progress), self._engine(now)
+        work, engine = self._work(now, progress), now.workload.engine
         confirmed = self._confirm(now, work)
         if not (result := self._result(now, confirmed)).ok:
             return result
         linked = self._link(now, confirmed, work)
-        found = Verifier(engine, confirmed, linked, self._evaluation(now), work).verify()
+        found = Verifier(engine, confirmed, linked, now.workload.evaluation, work).verify()
         if now is not self._now:
             raise Superseded("The plan or the data changed before this work was done.")
         self._shown = linked
@@ -258,9 +237,8 @@ class Project:
     def try_plan(self, plan: PlanSource, progress: OnProgress = None) -> Result:
         """`verify` for another plan. The project keeps its own, and shares the work."""
         other, now = load_plan(plan), self._now
-        self._engine(now)
         twin = copy.copy(self)
-        twin._now, twin._remembered = _Revision(other, self._validate(other), now.inputs), {}
+        twin._now, twin._remembered = _Revision(other, self._validate(other), now.workload), {}
         return twin.verify(progress)
 
     def export(self, kind: str, stem: str = "model") -> dict[str, bytes]:
@@ -274,7 +252,9 @@ class Project:
             raise HetqError(f"The plan gives no program. {next(errors, 'It is only simulated.')}")
         confirmed = self._confirm(now, work)
         linked = self._shown = self._link(now, confirmed, work)
-        return export(kind, Built(self._engine(now), self._model, confirmed, linked, work), stem)
+        return export(
+            kind, Built(now.workload.engine, self._subject.model, confirmed, linked, work), stem
+        )
 
     def build(self, path: str | os.PathLike[str], progress: OnProgress = None) -> Result:
         """Verifies, and writes the `.pte` only if the result is `ok`."""
@@ -296,7 +276,7 @@ class Project:
 
         now = self._now
         confirmed = self._confirm(now, self._work(now, None))
-        return compose(confirmed, self._source.program, self._engine(now).stats)
+        return compose(confirmed, self._subject.source.program, now.workload.engine.stats)
 
     def view(self, stage: Stage) -> Graph | None:
         """The quantized and Edge graphs are those of the latest confirmed result."""
@@ -306,7 +286,7 @@ class Project:
 
     def histogram(self, node: str) -> Histogram | None:
         """Of the node's float values over the calibration data. None until it is calibrated."""
-        engine: Engine | None = self._now.inputs.made.get("engine")
+        engine = self._now.workload.started
         return engine.histogram(node) if engine else None
 
     def node_errors(self) -> dict[str, NodeError]:
@@ -321,25 +301,15 @@ class Project:
         """A zip file with the ops of a finding that is `reproducible`, and a script that fails."""
         now = self._now
         work = self._work(now, None)
-        return reproducer(self._engine(now), self._confirm(now, work), finding, work)
-
-    def _load(self, data: DataSource | None, eval_data: DataSource | None) -> _Inputs:
-        model = self._model
-        if data is None:
-            return _Inputs(
-                model.data, model.eval_data if eval_data is None else load_data(eval_data, model)
-            )
-        return _Inputs(
-            load_data(data, model), None if eval_data is None else load_data(eval_data, model)
-        )
+        return reproducer(now.workload.engine, self._confirm(now, work), finding, work)
 
     def _validate(self, plan: Plan) -> Mapping[str, str]:
         registry.adapters(plan)
         return requested_targets(plan, self.graph)
 
     def _switch(self, plan: Plan) -> None:
-        self._now = _Revision(plan, self._validate(plan), self._now.inputs)
-        if engine := self._now.inputs.made.get("engine"):
+        self._now = _Revision(plan, self._validate(plan), self._now.workload)
+        if engine := self._now.workload.started:
             engine.scheduler.wake()
 
     def _travel(self, source: list[Plan], destination: list[Plan]) -> bool:
@@ -350,41 +320,13 @@ class Project:
             self._switch(source.pop())
             return True
 
-    def _retire(self, inputs: _Inputs) -> None:
-        if engine := inputs.made.get("engine"):
-            engine.scheduler.close()
-
-    def _engine(self, now: _Revision) -> Engine:
-        made, data = now.inputs.made, now.inputs.data
-        with self._making:
-            if self._closed:
-                raise Superseded("The project is closed.")
-            if "engine" not in made:
-                example = self._model.example
-                self._prepared = self._prepared or Prepared(self._source)
-                samples = data.samples if data else [example] if example is not None else []
-                made["engine"] = Engine(
-                    self._prepared, samples, self._executor or shared_workers(), self._cache
-                )
-            return made["engine"]
-
-    def _evaluation(self, now: _Revision) -> Evaluation:
-        engine, inputs = self._engine(now), now.inputs
-        if inputs.eval_data is None:
-            return Evaluation(engine.samples, inputs.data.labels if inputs.data else None, False)
-        if "evaluation" not in inputs.made:
-            samples = engine.prepared.stash(inputs.eval_data.samples)
-            held_out = samples.digest != engine.samples.digest
-            inputs.made["evaluation"] = Evaluation(samples, inputs.eval_data.labels, held_out)
-        return inputs.made["evaluation"]
-
     def _work(self, now: _Revision, progress: OnProgress) -> Work:
         def report(stage: Any, done: int, total: int) -> None:
             if progress:
                 landed = stage == "lowering" and 0 < done < total
                 progress(Progress(stage, done, total, self._predicted(now) if landed else None))
 
-        return Work(lambda: now is self._now and not self._closed, report)
+        return Work(lambda: now is self._now and not self._subject.closed, report)
 
     def _require_backends(self, now: _Revision) -> None:
         used = {now.plan.default, *now.requested.values()}
@@ -394,19 +336,18 @@ class Project:
                 raise InputError(f"The target {name} needs {missing}.")
 
     def _preview(self, now: _Revision, nodes: Collection[str]) -> dict[str, Preview]:
-        engine, adapters = self._engine(now), registry.adapters(now.plan)
+        engine, adapters = now.workload.engine, registry.adapters(now.plan)
         return {name: engine.preview(adapter, nodes) for name, adapter in adapters.items()}
 
     def _predicted(self, now: _Revision) -> Result:
-        partition, real = self._engine(now).predict(now.plan, now.requested)
+        partition, real = now.workload.engine.predict(now.plan, now.requested)
         situation = self._situation(now, partition, "confirmed" if real else "predicted")
         return self._result(now, situation)
 
     def _confirm(self, now: _Revision, work: Work) -> Situation:
         self._require_backends(now)
-        if now.inputs.data is None and self._model.example is None:
-            raise InputError(f"{self.name} was saved without example inputs, so it needs data.")
-        partition = self._engine(now).confirm(now.plan, now.requested, work)
+        now.workload.require_samples()
+        partition = now.workload.engine.confirm(now.plan, now.requested, work)
         if now is not self._now:
             raise Superseded("The plan or the data changed before this work was done.")
         for part in partition.parts:
@@ -417,7 +358,7 @@ class Project:
         return self._situation(now, partition, "confirmed")
 
     def _link(self, now: _Revision, confirmed: Situation, work: Work) -> Situation:
-        partition, handoffs = hand_off(self._engine(now), now.plan, confirmed.partition, work)
+        partition, handoffs = hand_off(now.workload.engine, now.plan, confirmed.partition, work)
         return replace(confirmed, partition=partition, state="verified", linked=handoffs)
 
     def _situation(self, now: _Revision, partition: Partition, state: State) -> Situation:
@@ -426,7 +367,7 @@ class Project:
                 name for name, seen in self._preview(now, nodes).items() if seen.taken == len(nodes)
             ]
 
-        engine = self._engine(now)
+        engine = now.workload.engine
         situation = Situation(
             self.graph,
             engine.model,
@@ -443,22 +384,13 @@ class Project:
         return situation
 
     def _result(self, now: _Revision, situation: Situation, more: Iterable[Finding] = ()) -> Result:
-        data, eval_data = now.inputs.data, now.inputs.eval_data
-        notes = [*self._model.notes, *(note for d in (data, eval_data) if d for note in d.notes)]
-        said = [Finding("info", "input-note", (), note) for note in dict.fromkeys(notes)]
-        if data is None and not situation.model.quantized:
-            message = (
-                "No calibration data was given, so hetq calibrated on the model's example inputs. "
-                "Ranges and accuracy will not hold for real inputs: give some with --data."
-            )
-            said.append(Finding("warning", "no-data", (), message))
         return Result(
             now.plan,
             situation.state,
             situation.placements,
             situation.delegates,
             situation.boundaries,
-            findings.find(situation, [*more, *said]),
+            findings.find(situation, [*more, *now.workload.findings()]),
             situation.quantized_io,
         )
 
@@ -468,4 +400,4 @@ class Project:
         confirmed = self._confirm(now, work)
         if confirmed.partition.stranded:
             raise HetqError("Part of the model cannot be lowered, so it cannot be simulated.")
-        return simulate(self._engine(now), confirmed, self._evaluation(now), work, node)
+        return simulate(now.workload.engine, confirmed, now.workload.evaluation, work, node)

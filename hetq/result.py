@@ -45,7 +45,7 @@ class Placement:
 
 @dataclass(frozen=True, slots=True)
 class Rescale:
-    """An integer rescale inside a delegate: `(in - input_zero) * multiplier >> shift + output_zero`."""
+    """Inside a delegate: `((in - input_zero) * multiplier >> shift) + output_zero`."""
 
     node: str
     """The user's op that it serves."""

@@ -36,7 +36,7 @@ def _loss(now: Situation, node: str, rescales: list[Rescale]) -> str | None:
     if now.graph.nodes[node].op.split(".")[1].rstrip("_") in ("add", "sub") and len(operands) == 2:
         ratio = max(operands) / min(operands)
         if ratio > _LOPSIDED * (256 if rescales[0].input_dtype == "int16" else 1):
-            return f"its operands' scales are {ratio:,.0f} times apart, so the finer one is mostly rounded away"
+            return f"its operands' scales are {ratio:,.0f} times apart, which rounds one away"
     for rescale in rescales:
         for scale, multiplier, shift in zip(
             rescale.scales, rescale.multipliers, rescale.shifts, strict=True

@@ -1,0 +1,91 @@
+"""A project's model with the data in force. All that is slow to make is made on first use."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Executor
+
+from hetq.analysis.verify import Evaluation
+from hetq.errors import InputError, Superseded
+from hetq.inputs import DataSource, Model, load_data
+from hetq.lowering.cache import Cache, cache_folder
+from hetq.lowering.engine import Engine
+from hetq.lowering.model import SourceModel
+from hetq.lowering.prepared import Prepared
+from hetq.lowering.workers import shared_workers
+from hetq.result import Finding
+
+
+class Subject:
+    """The model, and what outlasts a change of data."""
+
+    def __init__(self, model: Model, executor: Executor | None) -> None:
+        self.model = model
+        self.source = SourceModel(model.program)
+        self.closed = False
+        self.lock = threading.RLock()
+        self._executor = executor
+        self._cache = Cache(cache_folder() / "results")
+        self._prepared: Prepared | None = None
+
+    def engine(self, workload: "Workload") -> Engine:
+        self._prepared = self._prepared or Prepared(self.source)
+        example = self.model.example
+        samples = workload.data.samples if workload.data else [] if example is None else [example]
+        return Engine(self._prepared, samples, self._executor or shared_workers(), self._cache)
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+            if self._prepared:
+                self._prepared.close()
+
+
+class Workload:
+    def __init__(self, subject: Subject, data: DataSource | None, eval_data: DataSource | None):
+        model = subject.model
+        self.data = model.data if data is None else load_data(data, model)
+        # A demo's evaluation data goes only with its own calibration data.
+        own = model.eval_data if data is None else None
+        self.eval_data = own if eval_data is None else load_data(eval_data, model)
+        self.started: Engine | None = None
+        self._subject = subject
+        self._evaluation: Evaluation | None = None
+
+    @property
+    def engine(self) -> Engine:
+        with self._subject.lock:
+            if self._subject.closed:
+                raise Superseded("The project is closed.")
+            self.started = self.started or self._subject.engine(self)
+            return self.started
+
+    @property
+    def evaluation(self) -> Evaluation:
+        engine = self.engine
+        if self.eval_data is None:
+            return Evaluation(engine.samples, self.data.labels if self.data else None, False)
+        if self._evaluation is None:
+            samples = engine.prepared.stash(self.eval_data.samples)
+            held_out = samples.digest != engine.samples.digest
+            self._evaluation = Evaluation(samples, self.eval_data.labels, held_out)
+        return self._evaluation
+
+    def require_samples(self) -> None:
+        model = self._subject.model
+        if self.data is None and model.example is None:
+            raise InputError(f"{model.name} was saved without example inputs, so it needs data.")
+
+    def findings(self) -> Iterator[Finding]:
+        sources = (self._subject.model, self.data, self.eval_data)
+        for note in dict.fromkeys(note for source in sources if source for note in source.notes):
+            yield Finding("info", "input-note", (), note)
+        if self.data is None and not self.engine.model.quantized:
+            message = (
+                "No calibration data was given, so hetq calibrated on the model's example inputs. "
+                "Ranges and accuracy will not hold for real inputs: give some with --data."
+            )
+            yield Finding("warning", "no-data", (), message)
+
+    def retire(self) -> None:
+        if self.started:
+            self.started.scheduler.close()
