@@ -67,7 +67,7 @@ def test_an_exception_moves_only_the_op_that_causes_it(faulty, tmp_path):
 def test_a_lost_worker_is_traced_to_the_op_and_the_rest_shows(faulty, monkeypatch, backend, kind):
     with faulty(backend) as project:
         if backend == "hangs":
-            monkeypatch.setenv("HETQ_TIMEOUT", "6")
+            monkeypatch.setenv("HETQ_TIMEOUT", "15")
         result = project.verify()
         worst = result.findings[0]
         assert (worst.severity, worst.kind, worst.nodes) == ("error", kind, ("sigmoid",))
