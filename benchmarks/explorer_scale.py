@@ -10,6 +10,7 @@ import gc
 import statistics
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -163,7 +164,9 @@ def measure_drops(page: Page, process: psutil.Process, runs: int) -> None:
             report("The same, workers paused", drop_times(page, runs, 1), "ms")
         finally:
             for worker in workers:
-                worker.resume()
+                # One that was told to stop a job, and could not, has been replaced.
+                with suppress(psutil.NoSuchProcess):
+                    worker.resume()
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from hetq.analysis.comparison import compare
+from hetq.backends.registry import adapters
 from hetq.errors import InputError
 from hetq.graph.model import Graph
 from hetq.graph.selection import search
@@ -82,6 +83,7 @@ def main_tables(tab: Tab) -> Tables:
     )
     html["tray"] = render(
         "tray",
+        simulated={n for n, a in adapters(now.plan).items() if not a.kind.deployable},
         colours=target_colours(now.plan),
         counts=Counter(node.actual for node in placements),
         total=len(now.project.graph.ops),
