@@ -59,7 +59,7 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     if hasattr(os, "nice"):
-        os.nice(5)  # the server and the browser come first
+        os.nice(12)  # the server and the browser come first
     jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:

@@ -23,6 +23,8 @@ from hetq.lowering.worker import WarmUp, pickled, send
 
 _PATIENCE = 3.0
 """Seconds that a cancelled job has to stop by itself, which is cheaper than a new process."""
+_STIRRING = 0.02
+"""CPU seconds between two looks at a late job, under which it is not working."""
 _MOST_WORKERS = 8
 
 
@@ -63,7 +65,7 @@ class _Process:
                 "OMP_NUM_THREADS": "1",
                 "MKL_NUM_THREADS": "1",
             },
-            start_new_session=True,
+            process_group=0,  # Ctrl-C is for the parent alone
         )
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -84,6 +86,11 @@ class _Process:
 
     def alive(self) -> bool:
         return self._popen.poll() is None
+
+    def cpu_seconds(self) -> float:
+        with contextlib.suppress(psutil.Error):
+            return sum(psutil.Process(self._popen.pid).cpu_times()[:2])
+        return 0.0
 
     def kill(self) -> None:
         with contextlib.suppress(psutil.Error):
@@ -177,11 +184,16 @@ class Workers(Executor):
         task.future.add_done_callback(
             lambda future: process.events.put(task) if future.cancelled() else None
         )
-        deadline, stopping = None, False
+        deadline, stopping, start, used = None, False, 0.0, 0.0
         while True:
             try:
                 event = process.events.get(timeout=deadline and max(0, deadline - time.monotonic()))
             except queue.Empty:
+                # On a busy machine a job may be slow, and yet working and within its allowance.
+                before, used = used, process.cpu_seconds()
+                if not stopping and before + _STIRRING < used < start + (task.timeout or 0):
+                    deadline = time.monotonic() + _PATIENCE
+                    continue
                 event = process.lost(f"hung: it gave no answer in {task.timeout or 0:.0f} s")
                 if stopping:
                     break
@@ -191,6 +203,7 @@ class Workers(Executor):
                     stopping = True
                     deadline = deadline and time.monotonic() + _PATIENCE
                 case ("started",):
+                    start = used = process.cpu_seconds()
                     allowed = _PATIENCE if stopping else task.timeout or 1e6
                     deadline = time.monotonic() + allowed
                 case ("result", value):
