@@ -15,6 +15,9 @@ class InputError(HetqError):
 class Superseded(HetqError):
     """The plan was edited, or the project closed, while this work was under way."""
 
+    def __init__(self, why: str = "The plan or the data changed before this work was done."):
+        super().__init__(why)
+
 
 def nearest(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the valid name closest to a wrong one."""

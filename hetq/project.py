@@ -227,7 +227,7 @@ class Project:
         linked = self._link(now, confirmed, work)
         found = Verifier(engine, confirmed, linked, now.workload.evaluation, work).verify()
         if now is not self._now:
-            raise Superseded("The plan or the data changed before this work was done.")
+            raise Superseded
         self._shown = linked
         result = self._result(now, linked, [*found.findings, *gate.unmet(linked, found.pte)])
         size = len(found.pte) if found.pte and result.deployable else None
@@ -349,7 +349,7 @@ class Project:
         now.workload.require_samples()
         partition = now.workload.engine.confirm(now.plan, now.requested, work)
         if now is not self._now:
-            raise Superseded("The plan or the data changed before this work was done.")
+            raise Superseded
         for part in partition.parts:
             if part.answer.lowered:
                 self._remembered.setdefault(part.region.adapter, {}).update(

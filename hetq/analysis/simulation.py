@@ -11,6 +11,7 @@ from hetq.analysis.sqnr import Power
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter, Watcher
 from hetq.ir.program import Program, Step, is_float
+from hetq.lowering.calibration import HUGE
 from hetq.lowering.snapshot import Calls, Stash
 from hetq.result import Histogram, NodeError
 
@@ -117,7 +118,7 @@ _Key = tuple[str, ...]
 
 
 def _histograms(values: torch.Tensor) -> tuple[Histogram, Histogram] | None:
-    values = values[:, (values.abs() < 1e15).all(0)]
+    values = values[:, (values.abs() < HUGE).all(0)]
     if not values.numel():
         return None
     low, high = map(float, torch.aminmax(values))

@@ -166,6 +166,11 @@ class Situation:
         return plan_handoffs(self.model, self.plan, parts)
 
     @property
+    def ends(self) -> Mapping[str, QParams]:
+        """The model's inputs and outputs that the parts, as they stand, have as integers."""
+        return self.linked.ends if self.linked else {}
+
+    @property
     def quantized_io(self) -> dict[str, QParams]:
         ends, program = self.handoffs.ends if self.handoffs else {}, self.model.program
         inputs = (node.name for node in self.graph.nodes.values() if node.kind == "input")

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from hetq.lowering.calibration import HUGE
+
 _EXACT_DB = 200.0
 """Stands for no error at all, as JSON has no infinity."""
 
@@ -21,9 +23,9 @@ class Power:
         wanted, got = torch.as_tensor(reference).double(), torch.as_tensor(value).double()
         if wanted.shape != got.shape:
             return Power(1.0, math.inf)
-        if not (wanted.abs() < 1e15).all():
-            odd = ~(wanted.abs() < 1e15)
-            if (got[odd].abs() < 1e15).any():
+        if not (wanted.abs() < HUGE).all():
+            odd = ~(wanted.abs() < HUGE)
+            if (got[odd].abs() < HUGE).any():
                 return Power(1.0, math.inf)
             wanted, got = wanted[~odd], got[~odd]
         noise = (wanted - got).square().sum().item()

@@ -23,7 +23,7 @@ from hetq.result import Accuracy, Evidence, Finding, NodeError
 LEAST_SQNR_DB = 10.0
 """Below this a program is wrong, whatever the plan allows."""
 _REFERENCE_MACS = 4e9
-"""A reference model is about a thousand times slower than the runtime; it gets this much work."""
+"""A reference model is far slower than the runtime, so it gets only this much work."""
 _CHUNK = 8
 
 
@@ -53,7 +53,7 @@ def link(engine: Engine, now: Situation, stage: Stage) -> Linked:
     extra = tuple(one.contents for one in lowered)
     return Linked(
         engine.prepared.snapshot,
-        splice(engine.model, programs, now.linked.ends if now.linked else {}),
+        splice(engine.model, programs, now.ends),
         extra,
         adapters,
     )
@@ -94,10 +94,12 @@ class Verifier:
 
     def verify(self) -> Verification:
         cache = self._engine.cache
-        pte, tally = cache.get(self._key) or self._run()
+        known = cache.get(self._key)
+        pte, tally = known or self._run()
         if tally.error:
             return Verification(None, None, (self._will_not_run(tally.error),))
-        cache.put_if_new(self._key, (pte, tally))
+        if not known:
+            cache.put(self._key, (pte, tally))
         accuracy = self._accuracy(tally)
         findings = (
             *self._miscompiles(tally),
@@ -124,7 +126,7 @@ class Verifier:
         linked = link(self._engine, self._linked, "edge")
         positions, data, whole = self._positions(), self._data, self._evidence == "runtime"
 
-        ends = self._linked.linked.ends if self._linked.linked else {}
+        ends = self._linked.ends
 
         def measure(source: Any, chunk: Sequence[int], **options: bool) -> Measure:
             labels = {n: data.labels[n] for n in chunk} if data.labels else {}

@@ -16,7 +16,7 @@ def view(now: Situation, stage: Stage) -> Graph:
         for part in now.partition.parts
         if (lowered := part.answer.lowered)
     ]
-    program = splice(now.model, parts, now.linked.ends if now.linked else {})
+    program = splice(now.model, parts, now.ends)
     program = replace(program, outputs=program.outputs[len(now.model.writes) :])
     indices = {step_name(number, call): index for index, (number, call, *_) in enumerate(now.calls)}
     program, delegates = opened(program, indices)

@@ -85,10 +85,6 @@ class Cache:
                 self._unpruned = 0
                 self._prune()
 
-    def put_if_new(self, key: str, value: Any) -> None:
-        if not (self._folder / f"{key}.result").exists():
-            self.put(key, value)
-
     def _remember(self, key: str, value: Any, size: int) -> None:
         with self._lock:
             self._memory[key] = value, size

@@ -20,7 +20,7 @@ _CHUNK = 8
 """Samples in one job. It is fixed, so that statistics do not depend on the number of workers."""
 _STATEFUL_CALLS = 8
 """A model with state is called at least this often, as its ranges grow from call to call."""
-_HUGE = 1e15
+HUGE = 1e15
 """Beyond this, a value is left out of a histogram, whose float32 arithmetic would overflow."""
 
 Fingerprint = tuple[int, float, float, float]
@@ -48,8 +48,8 @@ class Stats:
     def of(tensor: torch.Tensor, earlier: "Stats | None" = None) -> "Stats":
         values = tensor.detach().float()
         low, high = (bound.item() for bound in torch.aminmax(values))
-        if unbounded := not -_HUGE < low <= high < _HUGE:
-            values = values[values.abs() < _HUGE]
+        if unbounded := not -HUGE < low <= high < HUGE:
+            values = values[values.abs() < HUGE]
             low, high = map(float, torch.aminmax(values)) if values.numel() else (0.0, 0.0)
         if earlier:
             low, high = min(low, earlier.low), max(high, earlier.high)

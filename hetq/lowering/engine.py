@@ -41,7 +41,6 @@ class Engine:
         self.model = prepared.model
         self.scheduler = Scheduler(executor)
         self.calibration: Calibration | None = None
-        self.shortcuts = True
         self._samples = samples
         self.cache = cache
         self._answers: dict[Region, Answer] = {}
@@ -63,9 +62,7 @@ class Engine:
         return self.calibration.stats if self.calibration else {}
 
     def key(self, *parts: object) -> str:
-        return key_of(
-            self.prepared.snapshot.stash.digest, self.samples.digest, self.shortcuts, *parts
-        )
+        return key_of(self.prepared.snapshot.stash.digest, self.samples.digest, *parts)
 
     def calibrate(self, work: Work) -> Calibration:
         if self.calibration is None:
@@ -241,7 +238,7 @@ class Engine:
             timeout = self.prepared.timeout(region.units, self.samples.count)
             timeout += region.adapter.kind.overhead
             snapshot, calibration = self.prepared.snapshot, (self.samples, own)
-            job = Lower(key, snapshot, region, calibration, timeout, shortcuts=self.shortcuts)
+            job = Lower(key, snapshot, region, calibration, timeout)
             flights[region] = self.scheduler.start(key, job, work, partial(landed, key, region))
         self.scheduler.release(work, but=flights.values())
         awaited = [region for region in regions if region in flights]

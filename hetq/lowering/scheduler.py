@@ -90,7 +90,7 @@ class Scheduler:
                 self._changed.wait_for(news)
                 done = sum(flight.landed for flight in flights)
             if not work.current() or any(flight.future.cancelled() for flight in flights):
-                raise Superseded("The plan or the data changed before this work was done.")
+                raise Superseded
             if error := next((flight.error for flight in flights if flight.error), None):
                 cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
                 raise HetqError(
