@@ -89,7 +89,11 @@ class Verifier:
         self._kinds = [parts[number].region.adapter.kind for number, *_ in linked.calls]
         labels = data.labels and [label.tolist() for label in data.labels]
         self._key = engine.key(
-            "verify", [part.region for part in parts], data.samples.digest, labels
+            "verify",
+            [part.region for part in parts],
+            sorted(linked.ends),
+            data.samples.digest,
+            labels,
         )
 
     def verify(self) -> Verification:
