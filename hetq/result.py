@@ -63,6 +63,29 @@ class Rescale:
 
 
 @dataclass(frozen=True, slots=True)
+class Estimate:
+    """What a backend's compiler expects one delegate to need on the device."""
+
+    by: str
+    """The compiler's name."""
+    seconds: float
+    cycles: int | None = None
+    sram_bytes: int | None = None
+    flash_bytes: int | None = None
+    """Of flash or DRAM: all memory but SRAM."""
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """The work of one op, at the example's size and in the types of its target."""
+
+    op: str
+    macs: int
+    nbytes: int
+    """Of the tensors and weights that it reads and writes."""
+
+
+@dataclass(frozen=True, slots=True)
 class Delegate:
     target: str
     nodes: tuple[str, ...]

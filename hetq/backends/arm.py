@@ -47,7 +47,7 @@ class ArmBackend(Backend):
     def logging_to(self, log: Log) -> AbstractContextManager[None]:
         from hetq.upstream.arm import listening
 
-        return listening(log.rejections, log.runnable, log.rescales)
+        return listening(log.rejections, log.runnable, log.rescales, log.estimates)
 
     def explain(self, said: str, op: str) -> str | None:
         if "BaseTOSASupportList" in said:

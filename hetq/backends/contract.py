@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor, fx
     from torchao.quantization.pt2e.quantizer import QuantizationSpec, Quantizer
 
-    from hetq.result import Rescale
+    from hetq.result import Estimate, Load, Rescale
 
 
 class BackendOptions(BaseModel):
@@ -65,6 +65,8 @@ class Log:
     """For compiled bytes that the host cannot run, an earlier form of them that it can."""
     rescales: dict[bytes, tuple[Rescale, ...]] = field(default_factory=dict)
     """For compiled bytes, the rescales that the backend put in them."""
+    estimates: dict[bytes, Estimate] = field(default_factory=dict)
+    """For compiled bytes, what the compiler expects them to cost on the device."""
 
 
 class Backend(ABC):
@@ -153,6 +155,10 @@ class Backend(ABC):
     def repair(self, quantized: fx.GraphModule) -> list[tuple[fx.Node, str]]:
         """Rewrites what the backend is known to miscompile. Returns what it did, by node."""
         return []
+
+    def cost(self, ops: Sequence[Load]) -> float | None:
+        """The seconds that a delegate of these ops takes on the device. None if it cannot tell."""
+        return None
 
     def run(self, code: DelegateCode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Runs compiled bytes, if `runs_on` is `"reference"`."""

@@ -61,6 +61,7 @@ class Compiled:
     body: Program
     nbytes: int
     rescales: tuple[Any, ...] = ()
+    estimate: Any = None
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ def _lower(job: Lower) -> Answer:
     model, contents, region = job.snapshot.model, job.snapshot.contents(), job.region
     backend = region.adapter.create()
     source = model.region(region.units)
-    quantized, repairs = _quantize(job, source, contents, backend)
+    quantized, repairs = quantize_region(job, source, contents, backend)
     quantized = with_handoff(quantized, source.returned, region.handoff)
 
     log, verdicts = Log(), Verdicts()
@@ -135,7 +135,7 @@ def _lower(job: Lower) -> Answer:
     return Answer(verdicts, lowered)
 
 
-def _quantize(
+def quantize_region(
     job: Lower, source: Program, contents: Contents, backend: Backend
 ) -> tuple[Program, dict[str, str]]:
     model = job.snapshot.model
@@ -173,7 +173,8 @@ def _capture_edge(
         contents.added[name := f"{key}/{len(contents.added)}"] = code
         weights = code.named_data.buffers if code.named_data else ()
         size = len(code.processed) + sum(map(len, weights))
-        return Compiled(name, body, size, log.rescales.get(code.processed, ()))
+        rescales = log.rescales.get(code.processed, ())
+        return Compiled(name, body, size, rescales, log.estimates.get(code.processed))
 
     edge = Capture(contents, foreign=compiled).exported(exported)
     return replace(edge.with_inputs(list(quantized.inputs)), symbols=quantized.symbols)

@@ -1,23 +1,30 @@
 """What Arm's backend knows but does not return."""
 
+import csv
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ethosu.vela import stats_writer
 from executorch.backends.arm.ethosu.backend import EthosUBackend
 from executorch.backends.arm.vgf.backend import VgfBackend
 from executorch.exir.backend.utils import WhyNoPartitionReporter
 from torch import fx
 
+from hetq.result import Estimate
 from hetq.upstream.arm_rescales import recording
 from hetq.upstream.patching import wrapped
 
 
 @contextmanager
 def listening(
-    rejections: list[tuple[fx.Node, str]], tosa: dict[bytes, bytes], rescales: dict[bytes, Any]
+    rejections: list[tuple[fx.Node, str]],
+    tosa: dict[bytes, bytes],
+    rescales: dict[bytes, Any],
+    estimates: dict[bytes, Estimate],
 ) -> Iterator[None]:
-    """Records why nodes are rejected, and the TOSA and the rescales behind compiled bytes."""
+    """Records why nodes are rejected, and the TOSA, rescales and estimate of compiled bytes."""
+    summaries: list[Estimate] = []
 
     def reject(original: Any, reporter: Any, node: fx.Node, reason: str) -> None:
         rejections.append((node, reason))
@@ -27,7 +34,12 @@ def listening(
         result = original(flatbuffer, compile_spec)
         tosa[result.processed_bytes] = flatbuffer
         rescales[result.processed_bytes] = rescales[flatbuffer]
+        estimates[result.processed_bytes] = summaries.pop()
         return result
+
+    def summarize(original: Any, path: str, *figures: Any) -> None:
+        original(path, *figures)
+        summaries.append(_estimate(path))
 
     def convert(original: Any, flatbuffer: bytes, *args: Any, **kwargs: Any) -> bytes:
         tosa[vgf := original(flatbuffer, *args, **kwargs)] = flatbuffer
@@ -39,5 +51,23 @@ def listening(
         recording(rescales),
         wrapped(WhyNoPartitionReporter, "report_reject", reject),
         wrapped(EthosUBackend, "_compile_tosa_flatbuffer", vela),
+        wrapped(stats_writer, "write_summary_metrics_csv_common", summarize),
     ):
         yield
+
+
+def _estimate(summary: str) -> Estimate:
+    """Vela writes its summary into a folder that ExecuTorch then deletes. Sizes are in KiB."""
+    with open(summary, newline="") as file:
+        [row] = csv.DictReader(file)
+
+    def used(area: str) -> int:
+        return round(1024 * float(row[f"{area}_memory_used"]))
+
+    return Estimate(
+        "Vela",
+        float(row["inference_time"]),
+        round(float(row["cycles_total"])),
+        used("sram"),
+        used("on_chip_flash") + used("off_chip_flash") + used("dram"),
+    )
