@@ -1,32 +1,29 @@
 """A model, its data and its plan: the one core behind the GUI, the CLI and Python."""
 
-import copy
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
 
-from hetq.analysis import findings, gate
 from hetq.analysis.situation import Situation
-from hetq.analysis.verify import Verifier, simulate
+from hetq.analysis.verify import simulate
 from hetq.analysis.views import view
 from hetq.backends import registry
-from hetq.backends.registry import Adapter
-from hetq.errors import HetqError, InputError, Superseded
+from hetq.costs import Costs
+from hetq.errors import HetqError, InputError
 from hetq.export.reproducer import reproducer
 from hetq.files import check_output, write_output
-from hetq.graph.model import Graph, QParams, Stage
+from hetq.graph.model import Graph, Stage
 from hetq.inputs import DataSource, Model, ModelSource, load_model
 from hetq.ir.describe import describe
-from hetq.lowering.linking import hand_off
-from hetq.lowering.placement import Partition
 from hetq.lowering.scheduler import Work
 from hetq.plan import STARTER_PLAN, Plan, PlanSource, Rule, load_plan
-from hetq.plan.rules import requested_targets, with_rules, with_selection
+from hetq.plan.rules import with_rules, with_selection
+from hetq.proposal import Goal, Proposal, Sensitivity
 from hetq.result import (
     NOT_DEPLOYABLE,
     Finding,
@@ -35,8 +32,8 @@ from hetq.result import (
     Preview,
     Progress,
     Result,
-    State,
 )
+from hetq.revision import Revision, validated
 from hetq.workload import Subject, Workload
 
 if TYPE_CHECKING:
@@ -69,15 +66,6 @@ def compose(program: ModelSource, plan: PlanSource, data: DataSource | None = No
         return project.compose()
 
 
-@dataclass(frozen=True, eq=False)
-class _Revision:
-    """One state of the project. Work on it is dropped when another takes its place."""
-
-    plan: Plan
-    requested: Mapping[str, str]
-    workload: Workload
-
-
 class Project:
     """Made by `hetq.open`. Any thread may call any method.
 
@@ -99,9 +87,9 @@ class Project:
         self._editing = threading.RLock()
         self._past: list[Plan] = []
         self._future: list[Plan] = []
-        self._remembered: dict[object, dict[str, QParams]] = {}
         self._shown: Situation | None = None
-        self._now = _Revision(plan, self._validate(plan), Workload(self._subject, data, eval_data))
+        requested = validated(plan, self.graph)
+        self._now = Revision(self.graph, plan, requested, Workload(self._subject, data, eval_data))
 
     def __enter__(self) -> Self:
         return self
@@ -146,7 +134,6 @@ class Project:
         workload = Workload(self._subject, data, eval_data)
         with self._editing:
             earlier, self._now = self._now.workload, replace(self._now, workload=workload)
-            self._remembered = {}
         earlier.retire()
 
     def edit(self, plan: PlanSource) -> None:
@@ -170,7 +157,7 @@ class Project:
         given = {"modules": modules, "nodes": nodes, "ops": ops}
         names = {kind: (v,) if isinstance(v, str) else tuple(v) for kind, v in given.items()}
         try:
-            rule = Rule(target=target, **names)
+            rule = Rule.model_validate({"target": target, **names})
         except ValidationError as error:
             raise InputError(
                 f"Cannot place: {error.errors()[0]['msg'].removeprefix('Value error, ')}."
@@ -194,7 +181,7 @@ class Project:
         """The partition from verdicts. Without `wait`, an unprobed op counts as taken."""
         now = self._now
         if wait:
-            self._require_backends(now)
+            now.require_backends()
             now.workload.engine.probe_for(now.plan, now.requested, self._work(now, None))
         return self._predicted(now)
 
@@ -210,36 +197,73 @@ class Project:
 
     def preview(self, nodes: Collection[str]) -> dict[str, Preview]:
         """What each target would do with these ops, from the verdicts so far."""
-        return self._preview(self._now, nodes)
+        return self._now.preview(nodes)
 
     def lower(self, progress: OnProgress = None) -> Result:
         """Confirms the partition by really lowering each region that has changed."""
         now = self._now
-        return self._result(now, self._confirm(now, self._work(now, progress)))
+        return now.result(self._confirm(now, self._work(now, progress)))
 
     def verify(self, progress: OnProgress = None) -> Result:
         """Lowers, links and runs. The result has the `.pte` if it is `ok`."""
         now = self._now
-        work, engine = self._work(now, progress), now.workload.engine
-        confirmed = self._confirm(now, work)
-        if not (result := self._result(now, confirmed)).ok:
-            return result
-        linked = self._link(now, confirmed, work)
-        found = Verifier(engine, confirmed, linked, now.workload.evaluation, work).verify()
-        if now is not self._now:
-            raise Superseded
-        self._shown = linked
-        result = self._result(now, linked, [*found.findings, *gate.unmet(linked, found.pte)])
-        size = len(found.pte) if found.pte and result.deployable else None
-        result = replace(result, accuracy=found.accuracy, pte_bytes=size)
-        return replace(result, pte=found.pte) if result.ok and result.deployable else result
+        work = self._work(now, progress)
+        verified = now.verify(self._confirm(now, work), work)
+        self._show(now, verified.situation)
+        return verified.result
 
     def try_plan(self, plan: PlanSource, progress: OnProgress = None) -> Result:
         """`verify` for another plan. The project keeps its own, and shares the work."""
-        other, now = load_plan(plan), self._now
-        twin = copy.copy(self)
-        twin._now, twin._remembered = _Revision(other, self._validate(other), now.workload), {}
-        return twin.verify(progress)
+        other = self._now.with_plan(load_plan(plan))
+        work = self._aside(other, progress)
+        return other.verify(other.confirm(work), work).result
+
+    def costs(
+        self,
+        plan: PlanSource | None = None,
+        *,
+        etdump: str | os.PathLike[str] | bytes | None = None,
+        etdump_mhz: float = 1000,
+        progress: OnProgress = None,
+    ) -> Costs:
+        """What the plan, or another, costs on this host and on the device.
+
+        `etdump` was recorded on the device from the plan's `.pte`, in ticks of `etdump_mhz`.
+        """
+        from hetq.analysis import cost
+
+        trace = None if etdump is None else cost.Trace.read(etdump, etdump_mhz)
+        now = self._now if plan is None else self._now.with_plan(load_plan(plan))
+        work = self._work(now, progress) if plan is None else self._aside(now, progress)
+        confirmed = now.confirm(work)
+        if not (result := now.result(confirmed)).ok:
+            raise HetqError(f"The plan gives no program to cost. {result.findings[0].message}")
+        return cost.costs(now.workload.engine, now.link(confirmed, work), work, trace)
+
+    def sensitivity(
+        self, progress: OnProgress = None, stop: threading.Event | None = None
+    ) -> Sensitivity:
+        """For each block and target, the simulated accuracy with only that block there."""
+        from hetq.auto import sensitivity
+
+        return sensitivity(now := self._now, self._aside(now, progress, stop))
+
+    def auto(
+        self,
+        *,
+        progress: OnProgress = None,
+        stop: threading.Event | None = None,
+        **options: Any,
+    ) -> Proposal:
+        """Searches for the cheapest plan that meets `options`: the fields of a `Goal`.
+
+        The project keeps its own plan; `edit` applies the proposal's. Setting `stop` cancels the
+        search, which then raises `Superseded`.
+        """
+        from hetq.auto import Search
+
+        now = self._now
+        return Search(now, Goal.of(options), self._aside(now, progress, stop)).run()
 
     def export(self, kind: str, stem: str = "model") -> dict[str, bytes]:
         """The files of a `"script"` or an `"etrecord"`, by name. The plan must pass its checks."""
@@ -251,7 +275,7 @@ class Project:
             errors = (f.message for f in result.findings if f.severity == "error")
             raise HetqError(f"The plan gives no program. {next(errors, 'It is only simulated.')}")
         confirmed = self._confirm(now, work)
-        linked = self._shown = self._link(now, confirmed, work)
+        linked = self._show(now, now.link(confirmed, work))
         return export(
             kind, Built(now.workload.engine, self._subject.model, confirmed, linked, work), stem
         )
@@ -303,12 +327,8 @@ class Project:
         work = self._work(now, None)
         return reproducer(now.workload.engine, self._confirm(now, work), finding, work)
 
-    def _validate(self, plan: Plan) -> Mapping[str, str]:
-        registry.adapters(plan)
-        return requested_targets(plan, self.graph)
-
     def _switch(self, plan: Plan) -> None:
-        self._now = _Revision(plan, self._validate(plan), self._now.workload)
+        self._now = self._now.with_plan(plan)
         if engine := self._now.workload.started:
             engine.scheduler.wake()
 
@@ -320,7 +340,7 @@ class Project:
             self._switch(source.pop())
             return True
 
-    def _work(self, now: _Revision, progress: OnProgress) -> Work:
+    def _work(self, now: Revision, progress: OnProgress) -> Work:
         def report(stage: Any, done: int, total: int) -> None:
             if progress:
                 landed = stage == "lowering" and 0 < done < total
@@ -328,71 +348,31 @@ class Project:
 
         return Work(lambda: now is self._now and not self._subject.closed, report)
 
-    def _require_backends(self, now: _Revision) -> None:
-        used = {now.plan.default, *now.requested.values()}
-        adapters: Mapping[str, Adapter] = registry.adapters(now.plan)
-        for name in sorted(used):
-            if missing := adapters[name].kind.missing():
-                raise InputError(f"The target {name} needs {missing}.")
+    def _aside(
+        self, other: Revision, progress: OnProgress, stop: threading.Event | None = None
+    ) -> Work:
+        """Work on other plans, which an edit of the project's own does not end."""
 
-    def _preview(self, now: _Revision, nodes: Collection[str]) -> dict[str, Preview]:
-        engine, adapters = now.workload.engine, registry.adapters(now.plan)
-        return {name: engine.preview(adapter, nodes) for name, adapter in adapters.items()}
+        def current() -> bool:
+            stopped = self._subject.closed or (stop is not None and stop.is_set())
+            return other.workload is self._now.workload and not stopped
 
-    def _predicted(self, now: _Revision) -> Result:
-        partition, real = now.workload.engine.predict(now.plan, now.requested)
-        situation = self._situation(now, partition, "confirmed" if real else "predicted")
-        return self._result(now, situation)
+        def report(stage: Any, done: int, total: int) -> None:
+            if progress:
+                progress(Progress(stage, done, total))
 
-    def _confirm(self, now: _Revision, work: Work) -> Situation:
-        self._require_backends(now)
-        now.workload.require_samples()
-        partition = now.workload.engine.confirm(now.plan, now.requested, work)
-        if now is not self._now:
-            raise Superseded
-        for part in partition.parts:
-            if part.answer.lowered:
-                self._remembered.setdefault(part.region.adapter, {}).update(
-                    part.answer.lowered.output_qparams
-                )
-        return self._situation(now, partition, "confirmed")
+        return Work(current, report)
 
-    def _link(self, now: _Revision, confirmed: Situation, work: Work) -> Situation:
-        partition, handoffs = hand_off(now.workload.engine, now.plan, confirmed.partition, work)
-        return replace(confirmed, partition=partition, state="verified", linked=handoffs)
+    def _predicted(self, now: Revision) -> Result:
+        return now.result(self._show(now, now.predict()))
 
-    def _situation(self, now: _Revision, partition: Partition, state: State) -> Situation:
-        def takers(nodes: Collection[str]) -> list[str]:
-            return [
-                name for name, seen in self._preview(now, nodes).items() if seen.taken == len(nodes)
-            ]
+    def _confirm(self, now: Revision, work: Work) -> Situation:
+        return self._show(now, now.confirm(work))
 
-        engine = now.workload.engine
-        situation = Situation(
-            self.graph,
-            engine.model,
-            now.plan,
-            now.requested,
-            partition,
-            state,
-            self._remembered,
-            takers,
-            engine.stats,
-        )
-        if state == "confirmed" and now is self._now:
+    def _show(self, now: Revision, situation: Situation) -> Situation:
+        if situation.state != "predicted" and now is self._now:
             self._shown = situation
         return situation
-
-    def _result(self, now: _Revision, situation: Situation, more: Iterable[Finding] = ()) -> Result:
-        return Result(
-            now.plan,
-            situation.state,
-            situation.placements,
-            situation.delegates,
-            situation.boundaries,
-            findings.find(situation, [*more, *now.workload.findings()]),
-            situation.quantized_io,
-        )
 
     def _simulate(self, node: str | None) -> Any:
         now = self._now

@@ -156,6 +156,13 @@ class Accuracy:
     top1: float | None = None
     float_top1: float | None = None
 
+    @property
+    def top1_drop(self) -> float | None:
+        """In percentage points."""
+        if self.top1 is None or self.float_top1 is None:
+            return None
+        return round(100 * (self.float_top1 - self.top1), 9)
+
 
 @dataclass(frozen=True, slots=True)
 class NodeError:
@@ -223,7 +230,19 @@ class Result:
 class Progress:
     """One step of long work."""
 
-    stage: Literal["calibrating", "probing", "lowering", "narrowing", "linking", "verifying"]
+    stage: Literal[
+        "calibrating",
+        "probing",
+        "lowering",
+        "narrowing",
+        "linking",
+        "verifying",
+        "timing",
+        "surveying",
+        "quantizing",
+        "simulating",
+        "searching",
+    ]
     done: int
     total: int
     result: Result | None = None

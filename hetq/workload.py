@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 
 from hetq.analysis.verify import Evaluation
 from hetq.errors import InputError, Superseded
+from hetq.graph.model import QParams
 from hetq.inputs import DataSource, Model, load_data
 from hetq.lowering.cache import Cache, cache_folder
 from hetq.lowering.engine import Engine
@@ -48,6 +49,8 @@ class Workload:
         own = model.eval_data if data is None else None
         self.eval_data = own if eval_data is None else load_data(eval_data, model)
         self.started: Engine | None = None
+        self.remembered: dict[object, dict[str, QParams]] = {}
+        """By adapter, the output qparams that lowerings have found."""
         self._subject = subject
         self._evaluation: Evaluation | None = None
 
@@ -60,10 +63,14 @@ class Workload:
             return self.started
 
     @property
+    def calibration(self) -> Evaluation:
+        return Evaluation(self.engine.samples, self.data.labels if self.data else None, False)
+
+    @property
     def evaluation(self) -> Evaluation:
         engine = self.engine
         if self.eval_data is None:
-            return Evaluation(engine.samples, self.data.labels if self.data else None, False)
+            return self.calibration
         if self._evaluation is None:
             samples = engine.prepared.stash(self.eval_data.samples)
             held_out = samples.digest != engine.samples.digest

@@ -1,9 +1,10 @@
 """The results of two plans for one model, side by side."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hetq.costs import Costs
 from hetq.result import Result
 
 
@@ -39,14 +40,30 @@ _MEASURES: Mapping[str, Callable[[Result], float | None]] = {
 }
 
 
-def compare(first: Result, second: Result) -> Comparison:
+def compare(
+    first: Result,
+    second: Result,
+    first_costs: Costs | None = None,
+    second_costs: Costs | None = None,
+) -> Comparison:
     moves = (
         Move(name, node.module, node.actual, second.nodes[name].actual)
         for name, node in first.nodes.items()
         if node.actual != second.nodes[name].actual
     )
     measures = (_measure(name, of(first), of(second)) for name, of in _MEASURES.items())
-    return Comparison(tuple(moves), tuple(measures))
+    costs = _costs(first_costs, second_costs) if first_costs and second_costs else ()
+    return Comparison(tuple(moves), (*measures, *costs))
+
+
+def _costs(first: Costs, second: Costs) -> Iterator[Measure]:
+    """A change is given only between totals that both cover the whole program."""
+    for name, a, b in (
+        ("Time on this host (measured)", first.host, second.host),
+        ("Time on the device (estimated)", first.device, second.device),
+    ):
+        alike = a.complete and b.complete and a.seconds
+        yield Measure(name, str(a), str(b), f"{b.seconds / a.seconds - 1:+.0%}" if alike else "")
 
 
 def _measure(name: str, first: float | None, second: float | None) -> Measure:

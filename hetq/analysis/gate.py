@@ -3,13 +3,30 @@
 from collections.abc import Iterator
 
 from hetq.analysis.situation import Situation
+from hetq.analysis.verify import Verification
 from hetq.analysis.words import naming
 from hetq.plan import Require
 from hetq.result import Finding
 
 
-def unmet(now: Situation, pte: bytes | None) -> Iterator[Finding]:
+def unmet(now: Situation, found: Verification) -> Iterator[Finding]:
     require: Require = now.plan.require
+    pte, accuracy = found.pte, found.accuracy
+    if (points := require.max_top1_drop) is not None and accuracy:
+        if (drop := accuracy.top1_drop) is None:
+            message = "require.max_top1_drop needs class scores, and data with labels."
+            yield Finding("error", "no-labels", (), message)
+        elif drop > points:
+            message = f"require.max_top1_drop is {points:g} points, but top-1 drops by {drop:.2f}."
+            yield Finding("error", "top1-drop", (), message)
+    for _, _, units, compiled in now.calls if require.max_sram_bytes else ():
+        used = compiled and compiled.estimate and compiled.estimate.sram_bytes
+        if compiled and used and used > require.max_sram_bytes:
+            message = (
+                f"require.max_sram_bytes is {require.max_sram_bytes:,}, but "
+                f"{compiled.estimate.by} estimates {used:,} for {naming(now.graph, units)}."
+            )
+            yield Finding("error", "too-much-sram", units, message)
     if (most := require.max_delegates) is not None and len(now.delegates) > most:
         message = f"require.max_delegates is {most}, but the program has {len(now.delegates)}."
         yield Finding("error", "too-many-delegates", (), message)

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -15,6 +15,7 @@ from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Program
 from hetq.ir.tensors import Contents
 from hetq.lowering.snapshot import Calls, Snapshot, Stash, float_values
+from hetq.result import Accuracy, Evidence
 
 CHECKED_SAMPLES = 2
 """On how many samples each delegate is compared with its simulation."""
@@ -46,6 +47,8 @@ class Tally:
     miscompiled: Mapping[str, Divergence] = field(default_factory=dict)
     error: str | None = None
     """Why the program could not be emitted, loaded or run."""
+    each: Mapping[int, "Tally"] = field(default_factory=dict)
+    """The share of each sample, by its position."""
 
     @property
     def failed(self) -> bool:
@@ -60,7 +63,24 @@ class Tally:
             self.float_right + other.float_right,
             {**self.miscompiled, **other.miscompiled},
             self.error or other.error,
+            {**self.each, **other.each},
         )
+
+    def accuracy(self, evidence: Evidence, held_out: bool, labelled: bool) -> Accuracy:
+        outputs, rows = tuple(power.db for power in self.outputs), self.rows
+        return Accuracy(
+            min(outputs, default=200.0),
+            evidence,
+            len(self.each),
+            held_out,
+            outputs,
+            self.agreeing / rows if rows else None,
+            self.right / rows if rows and labelled else None,
+            self.float_right / rows if rows and labelled else None,
+        )
+
+    def of_sample(self, position: int) -> "Tally":
+        return replace(self, each={position: self})
 
 
 def _failed(error: Exception) -> Tally:
@@ -127,9 +147,9 @@ class Measure:
             if segmented:
                 segmented.checking = self.check and call < CHECKED_SAMPLES
             sample = self.samples[position]
-            given = [_quantized(v, self.ends.get(n)) for n, v in zip(names, sample, strict=True)]
+            given = [quantized(v, self.ends.get(n)) for n, v in zip(names, sample, strict=True)]
             wanted, got = reference(sample), list(map(_dequantized, compiled(given), grids))
-            tally += _compare(wanted, got, self.labels.get(position))
+            tally += compared(wanted, got, self.labels.get(position)).of_sample(position)
         return tally + Tally(miscompiled=segmented.miscompiled() if segmented else {})
 
 
@@ -157,7 +177,7 @@ class Trial:
         return Tally(miscompiled=segmented.miscompiled())
 
 
-def _quantized(value: Any, grid: QParams | None) -> Any:
+def quantized(value: Any, grid: QParams | None) -> Any:
     if grid is None:
         return value
     integers = (value / grid.scales[0]).round() + grid.zero_points[0]
@@ -168,7 +188,7 @@ def _dequantized(value: Any, grid: QParams | None) -> Any:
     return value if grid is None else (value.float() - grid.zero_points[0]) * grid.scales[0]
 
 
-def _compare(wanted: Sequence[Any], got: Sequence[Any], labels: torch.Tensor | None) -> Tally:
+def compared(wanted: Sequence[Any], got: Sequence[Any], labels: torch.Tensor | None) -> Tally:
     pairs = [(a, b) for a, b in zip(wanted, got, strict=True) if isinstance(a, torch.Tensor)]
     # An index that is off by one says nothing of how close the scores were.
     pairs = [(a, b) for a, b in pairs if a.is_floating_point()] or pairs

@@ -39,6 +39,7 @@ class Verification:
     pte: bytes | None
     accuracy: Accuracy | None
     findings: tuple[Finding, ...]
+    tally: Tally
 
 
 def link(engine: Engine, now: Situation, stage: Stage) -> Linked:
@@ -101,15 +102,15 @@ class Verifier:
         known = cache.get(self._key)
         pte, tally = known or self._run()
         if tally.error:
-            return Verification(None, None, (self._will_not_run(tally.error),))
+            return Verification(None, None, (self._will_not_run(tally.error),), tally)
         if not known:
             cache.put(self._key, (pte, tally))
-        accuracy = self._accuracy(tally)
+        accuracy = tally.accuracy(self._evidence, self._data.held_out, bool(self._data.labels))
         findings = (
             *self._miscompiles(tally),
             *(() if tally.failed else self._too_inaccurate(accuracy)),
         )
-        return Verification(pte, accuracy, findings)
+        return Verification(pte, accuracy, findings, tally)
 
     @property
     def _evidence(self) -> Evidence:
@@ -163,20 +164,6 @@ class Verifier:
             else outcome
             for outcome in self._engine.scheduler.run(keyed, self._work, stage)
         ]
-
-    def _accuracy(self, tally: Tally) -> Accuracy:
-        outputs = tuple(power.db for power in tally.outputs)
-        labelled = tally.rows and self._data.labels
-        return Accuracy(
-            min(outputs, default=200.0),
-            self._evidence,
-            len(self._positions()),
-            self._data.held_out,
-            outputs,
-            tally.agreeing / tally.rows if tally.rows else None,
-            tally.right / tally.rows if labelled else None,
-            tally.float_right / tally.rows if labelled else None,
-        )
 
     def _fail(self, part: Part, runs: Sequence[tuple[str, ...]]) -> list[bool]:
         """Whether each run of the part's units, lowered by itself, fails or is miscompiled."""

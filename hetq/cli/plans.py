@@ -100,4 +100,8 @@ def diff(
 
         with open_project(model, data, plans[0], eval_data) as project, show.progress() as progress:
             results = project.verify(progress), project.try_plan(plans[1], progress)
-        show.comparison(compare(*results), str(first), str(second))
+            costs = [
+                project.costs(result.plan, progress=progress) if result.accuracy else None
+                for result in results
+            ]
+        show.comparison(compare(*results, *costs), str(first), str(second))

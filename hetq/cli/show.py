@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from hetq.plan.diff import Difference
 
 # Without markup, a module named `[bold]` prints as it is.
-_out = Console(markup=False, highlight=False, emoji=False)
+out = Console(markup=False, highlight=False, emoji=False)
 _err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 _STYLES = {"error": "bold red", "warning": "yellow", "info": "dim"}
-_WHERE = {
+WHERE = {
     "runtime": "measured on the ExecuTorch runtime",
     "reference": "measured with a reference model",
     "simulated": "simulated",
@@ -56,94 +56,98 @@ def progress() -> Iterator[Callable[[results.Progress], None]]:
         yield advance
 
 
-def _table(*headers: str, numbers: Sequence[str] = ()) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+def table(*headers: str, numbers: Sequence[str] = ()) -> Table:
+    made = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for header in headers:
-        table.add_column(header, justify="right" if header in numbers else "left", overflow="fold")
-    return table
+        made.add_column(header, justify="right" if header in numbers else "left", overflow="fold")
+    return made
 
 
 def result(result: results.Result, verdict: str, everything: bool) -> None:
+    summary(result, everything)
+    size = f" ({filesize.decimal(len(result.pte))})" if result.pte else ""
+    out.print(f"{verdict}{size}.", style="bold green" if result.ok else "bold red", soft_wrap=True)
+
+
+def summary(result: results.Result, everything: bool) -> None:
     numbers = ("Asked", "Runs", "Delegates", "Size")
-    table = _table("Target", "Backend", *numbers, numbers=numbers)
+    rows = table("Target", "Backend", *numbers, numbers=numbers)
     asked = Counter(node.requested for node in result.nodes.values())
     runs = Counter(node.actual for node in result.nodes.values())
     for name in dict.fromkeys([*result.plan.targets, *runs]):
         if asked[name] or runs[name]:
             target = result.plan.targets.get(name)
             sizes = [d.nbytes or 0 for d in result.delegates if d.target == name]
-            table.add_row(
+            rows.add_row(
                 name,
                 f"{target.backend} {target.quantization or ''}" if target else "",
                 *(str(number) for number in (asked[name], runs[name], len(sizes))),
                 filesize.decimal(sum(sizes)) if sizes else "",
             )
-    _out.print(table)
+    out.print(rows)
     shown = [
         f
         for n, f in enumerate(result.findings)
         if everything or n < _MOST_FINDINGS or f.severity == "error"
     ]
     for finding in shown:
-        _out.print(
+        out.print(
             Text.assemble((f"{finding.severity}: ", _STYLES[finding.severity]), finding.message),
             soft_wrap=True,
         )
         if finding.detail and (everything or finding.severity == "error"):
-            _out.print(Padding(Text(finding.detail, "dim"), (0, 0, 0, 4), expand=False))
+            out.print(Padding(Text(finding.detail, "dim"), (0, 0, 0, 4), expand=False))
         if finding.fixes:
-            _out.print(f"    Try: {'; '.join(fix.label for fix in finding.fixes)}", style="cyan")
+            out.print(f"    Try: {'; '.join(fix.label for fix in finding.fixes)}", style="cyan")
     if hidden := len(result.findings) - len(shown):
-        _out.print(f"{hidden} more findings are in the report (--report).", style="dim")
+        out.print(f"{hidden} more findings are in the report (--report).", style="dim")
     if shown:
-        _out.print()
+        out.print()
     if kinds := Counter(boundary.kind for boundary in result.boundaries):
-        _out.print("Boundaries: " + ", ".join(f"{n} {kind}" for kind, n in kinds.items()))
+        out.print("Boundaries: " + ", ".join(f"{n} {kind}" for kind, n in kinds.items()))
     if accuracy := result.accuracy:
         data = "held-out" if accuracy.held_out else "calibration"
-        line = f"SQNR: {accuracy.sqnr_db:.1f} dB, {_WHERE[accuracy.measured_on]}"
-        _out.print(f"{line} ({data} samples: {accuracy.samples})", soft_wrap=True)
+        line = f"SQNR: {accuracy.sqnr_db:.1f} dB, {WHERE[accuracy.measured_on]}"
+        out.print(f"{line} ({data} samples: {accuracy.samples})", soft_wrap=True)
         if accuracy.top1 is not None:
-            _out.print(f"Top-1: {accuracy.top1:.1%} (float: {accuracy.float_top1:.1%})")
-    size = f" ({filesize.decimal(len(result.pte))})" if result.pte else ""
-    _out.print(f"{verdict}{size}.", style="bold green" if result.ok else "bold red", soft_wrap=True)
+            out.print(f"Top-1: {accuracy.top1:.1%} (float: {accuracy.float_top1:.1%})")
 
 
 def wrote(path: object, size: int) -> None:
-    _out.print(f"Wrote {path} ({filesize.decimal(size)}).", soft_wrap=True)
+    out.print(f"Wrote {path} ({filesize.decimal(size)}).", soft_wrap=True)
 
 
 def differences(found: Sequence[Difference]) -> None:
     for sign, line in found:
-        _out.print(f"{sign} {line}", style="red" if sign == "-" else "green", soft_wrap=True)
+        out.print(f"{sign} {line}", style="red" if sign == "-" else "green", soft_wrap=True)
     if not found:
-        _out.print("The plans are the same.")
+        out.print("The plans are the same.")
 
 
 def comparison(found: Comparison, first: str, second: str) -> None:
-    table = _table("", "A", "B", "Change", numbers=("A", "B", "Change"))
+    rows = table("", "A", "B", "Change", numbers=("A", "B", "Change"))
     for measure in found.measures:
-        table.add_row(*measure)
-    _out.print(f"\nA is {first}, and B is {second}.", table, sep="", soft_wrap=False)
+        rows.add_row(*measure)
+    out.print(f"\nA is {first}, and B is {second}.", rows, sep="", soft_wrap=False)
     routes: dict[tuple[str, str], list[str]] = {}
     for move in found.moves:
         routes.setdefault((move.first, move.second), []).append(move.node)
     for (source, destination), nodes in routes.items():
-        _out.print(f"{source} → {destination} ({len(nodes)}): {', '.join(nodes)}")
+        out.print(f"{source} → {destination} ({len(nodes)}): {', '.join(nodes)}")
     if not routes:
-        _out.print("No op moves.")
+        out.print("No op moves.")
 
 
 def model(name: str, graph: Graph) -> None:
     def described(tensor: Tensor) -> str:
         return f"{tensor.name}: {tensor.dtype}[{', '.join(map(str, tensor.shape))}]"
 
-    _out.print(name, style="bold")
+    out.print(name, style="bold")
     for kind in ("input", "output"):
         tensors = (t for node in graph.nodes.values() if node.kind == kind for t in node.outputs)
-        _out.print(f"{kind.capitalize()}s: {', '.join(map(described, tensors))}")
+        out.print(f"{kind.capitalize()}s: {', '.join(map(described, tensors))}")
     numbers = ("Ops", "MACs", "Weights")
-    table = _table("Module", *numbers, numbers=numbers)
+    rows = table("Module", *numbers, numbers=numbers)
     order = {node: index for index, node in enumerate(graph.nodes)}
     modules = sorted(graph.modules.items(), key=lambda item: min(map(order.__getitem__, item[1])))
     depth = max(
@@ -154,32 +158,30 @@ def model(name: str, graph: Graph) -> None:
         nodes = [graph.nodes[member] for member in members]
         weights = {weight.name: weight.nbytes for node in nodes for weight in node.weights}
         macs = sum(node.macs for node in nodes)
-        table.add_row(path, f"{len(nodes):,}", f"{macs:,}", filesize.decimal(sum(weights.values())))
-    _out.print(table)
+        rows.add_row(path, f"{len(nodes):,}", f"{macs:,}", filesize.decimal(sum(weights.values())))
+    out.print(rows)
     kinds = Counter(node.op for node in graph.ops)
-    _out.print("Operators: " + ", ".join(f"{op} ×{n}" for op, n in kinds.most_common()))
-    _out.print("--json lists every module and node.", style="dim")
+    out.print("Operators: " + ", ".join(f"{op} ×{n}" for op, n in kinds.most_common()))
+    out.print("--json lists every module and node.", style="dim")
 
 
 def backends(infos: Sequence[BackendInfo]) -> None:
-    table = _table("Backend", "Quantize", "Compile", "Run", "Schemes")
+    rows = table("Backend", "Quantize", "Compile", "Run", "Schemes")
     for info in infos:
         able = ("yes" if can else "no" for can in (info.quantizes, info.compiles))
-        table.add_row(
-            info.name, *able, info.runs_on if info.runs else "no", ", ".join(info.schemes)
-        )
-    _out.print(table)
+        rows.add_row(info.name, *able, info.runs_on if info.runs else "no", ", ".join(info.schemes))
+    out.print(rows)
     for info in infos:
         note = info.note if info.deployable else f"Not deployable. {info.note}"
         if said := f"Needs {info.missing}" if info.missing else note:
-            _out.print(Text.assemble((f"{info.name}: ", "bold"), said), soft_wrap=True)
-    _out.print("--json lists each backend's options.", style="dim")
+            out.print(Text.assemble((f"{info.name}: ", "bold"), said), soft_wrap=True)
+    out.print("--json lists each backend's options.", style="dim")
 
 
 def conformance(checks: Sequence[Check]) -> None:
     styles = {"passed": "green", "failed": "bold red", "skipped": "dim"}
-    table = _table("Scheme", "Step", "Outcome", "")
+    rows = table("Scheme", "Step", "Outcome", "")
     for check in checks:
         outcome = Text(check.outcome, styles[check.outcome])
-        table.add_row(check.scheme or "", check.step, outcome, check.message)
-    _out.print(table)
+        rows.add_row(check.scheme or "", check.step, outcome, check.message)
+    out.print(rows)

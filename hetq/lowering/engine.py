@@ -114,10 +114,24 @@ class Engine:
             real = real and all(r in known for r in (first if moving else regions))
             return answers
 
-        return settle(self.model, plan, requested, self.guards, answer), real
+        return settle(self.model.reads, plan, requested, self.guards, answer), real
 
     def confirm(self, plan: Plan, requested: Mapping[str, str], work: Work) -> Partition:
-        guards = self.calibrate(work).guards
+        partition = self.place(self.model.reads, plan, requested, work)
+        with self._lock:
+            current = {part.region for part in partition.parts}
+            self._answers = {
+                region: found
+                for region, found in self._answers.items()
+                if region in current or found.lowered is None
+            }
+        return partition
+
+    def place(
+        self, units: Collection[str], plan: Plan, requested: Mapping[str, str], work: Work
+    ) -> Partition:
+        """Settles these units by real lowerings, as if they were the whole model."""
+        guards, chosen = self.calibrate(work).guards, set(units)
 
         def answer(regions: Sequence[Region]) -> dict[Region, Answer]:
             first = [region for region in regions if not region.keeps_rejects]
@@ -127,15 +141,8 @@ class Engine:
                 answers = self._settle(regions, work, also=())
             return answers
 
-        partition = settle(self.model, plan, requested, guards, answer)
-        with self._lock:
-            current = {part.region for part in partition.parts}
-            self._answers = {
-                region: found
-                for region, found in self._answers.items()
-                if region in current or found.lowered is None
-            }
-        return partition
+        reads = {unit: [s for s in self.model.reads[unit] if s in chosen] for unit in units}
+        return settle(reads, plan, requested, guards, answer)
 
     def preview(self, adapter: Adapter, nodes: Collection[str]) -> Preview:
         owners, probes = self.model.owners, self.prepared.probes
@@ -211,7 +218,7 @@ class Engine:
         self, regions: Sequence[Region], work: Work, stage: str, also: Sequence[Region] = ()
     ) -> dict[Region, Answer]:
         """Each region's answer, failures included. Those in `also` are started but not awaited."""
-        stats = self.calibrate(work).stats
+        self.calibrate(work)
         answers: dict[Region, Answer] = {}
         flights: dict[Region, Flight] = {}
 
@@ -232,18 +239,21 @@ class Engine:
             if found := self._known(region, disk=True, failures=True):
                 answers[region] = found
                 continue
-            key = self.key(region)
-            names = self.model.region(region.units).values
-            own = {name: stats[name] for name in names if name in stats}
-            timeout = self.prepared.timeout(region.units, self.samples.count)
-            timeout += region.adapter.kind.overhead
-            snapshot, calibration = self.prepared.snapshot, (self.samples, own)
-            job = Lower(key, snapshot, region, calibration, timeout)
-            flights[region] = self.scheduler.start(key, job, work, partial(landed, key, region))
+            job = self.job(region)
+            landing = partial(landed, job.key, region)
+            flights[region] = self.scheduler.start(job.key, job, work, landing)
         self.scheduler.release(work, but=flights.values())
         awaited = [region for region in regions if region in flights]
         landings = self.scheduler.wait([flights[region] for region in awaited], work, stage)
         return answers | dict(zip(awaited, landings, strict=True))
+
+    def job(self, region: Region) -> Lower:
+        """The engine must be calibrated."""
+        names = self.model.region(region.units).values
+        own = {name: self.stats[name] for name in names if name in self.stats}
+        timeout = self.prepared.timeout(region.units, self.samples.count)
+        timeout += region.adapter.kind.overhead
+        return Lower(self.key(region), self.prepared.snapshot, region, (self.samples, own), timeout)
 
     def _settle(
         self, regions: Sequence[Region], work: Work, also: Sequence[Region]

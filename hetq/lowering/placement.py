@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from hetq.backends import registry
 from hetq.backends.registry import Adapter
 from hetq.lowering.guards import Guards
-from hetq.lowering.model import FloatModel
 from hetq.lowering.regions import cut
 from hetq.lowering.values import Answer, Region, Rejection
 from hetq.plan import PORTABLE, Plan
@@ -49,15 +48,16 @@ Answerer = Callable[[Sequence[Region]], Mapping[Region, Answer]]
 
 
 def settle(
-    model: FloatModel,
+    reads: Mapping[str, Sequence[str]],
     plan: Plan,
     requested: Mapping[str, str],
     guards: Guards,
     answerer: Answerer,
 ) -> Partition:
+    """`reads` has the units to place, each with those of them that it reads."""
     adapters = {PORTABLE: registry.adapter(registry.PORTABLE_TARGET), **registry.adapters(plan)}
     adapters[_NOWHERE] = adapters[PORTABLE]
-    where = {unit: requested.get(unit, plan.default) for unit in model.reads}
+    where = {unit: requested.get(unit, plan.default) for unit in reads}
     moves: dict[str, tuple[Move, ...]] = {}
     needless: dict[str, str] = {}
 
@@ -77,14 +77,14 @@ def settle(
         return Region(adapter, units, floats, last and adapter.kind.takes_float)
 
     while True:
-        for unit in guards.at_8_bits:
+        for unit in filter(where.__contains__, guards.at_8_bits):
             while not (adapter := adapters[where[unit]]).kind.takes_float and unit in guards.on(
                 adapter
             ):
                 move(
                     unit, Rejection("guarded", f"it must stay in float: {guards.on(adapter)[unit]}")
                 )
-        cuts = [(target, region(target, units)) for target, units in cut(model.reads, where)]
+        cuts = [(target, region(target, units)) for target, units in cut(reads, where)]
         regions = [region for target, region in cuts if target != _NOWHERE]
         answers = answerer(regions)
         unsettled = [r for r in regions if r in answers and not answers[r].verdicts.settled(r)]

@@ -87,7 +87,9 @@ class Scheduler:
 
         while done < len(flights):
             with self._changed:
-                self._changed.wait_for(news)
+                # A deadline or a stop that ends the work tells nobody, so look now and then.
+                while not self._changed.wait_for(news, 0.2):
+                    pass
                 done = sum(flight.landed for flight in flights)
             if not work.current() or any(flight.future.cancelled() for flight in flights):
                 raise Superseded

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from hetq.errors import InputError, nearest
-from hetq.plan.schema import Plan, Require, Rule, Target
+from hetq.plan.schema import Device, Plan, Require, Rule, Speed, Target, Transfers
 
 PlanSource = Plan | Mapping[str, Any] | str | os.PathLike[str]
 Place = tuple[int | str, ...]
@@ -21,7 +21,12 @@ MAX_DEPTH = 32
 _MOST_ERRORS = 10
 _BACKSLASHES = r"In a path, write / or \\ for each \."
 
-_SECTIONS: dict[int | str, type[BaseModel]] = {"targets": Target, "rules": Rule, "require": Require}
+_SECTIONS: dict[int | str, type[BaseModel]] = {
+    "targets": Target,
+    "rules": Rule,
+    "require": Require,
+    "device": Device,
+}
 _EXPECTED = {
     "tuple_type": "a list, in [ ]",
     "dict_type": "an object, in { }",
@@ -141,14 +146,25 @@ def _explain(error: ErrorDetails) -> str:
     place, kind = error["loc"], error["type"]
     message = error["msg"].removeprefix("Value error, ")
     if kind == "extra_forbidden":
-        section = _SECTIONS[place[0]] if len(place) > 1 else Plan
-        keys = (name for name, field in section.model_fields.items() if not field.alias)
+        keys = (name for name, field in _section(place).model_fields.items() if not field.alias)
         message = f"unknown key. {nearest(str(place[-1]), keys)}"
     elif kind == "missing":
         message = "this key is missing."
     elif kind in _EXPECTED:
         message = f"expected {_EXPECTED[kind]}, not {_shown(error['input'])}."
     return _at(place, message)
+
+
+def _section(place: Sequence[int | str]) -> type[BaseModel]:
+    """The part of the schema that a key at this place belongs to."""
+    match place[:-1]:
+        case ("targets", _, "speed") | ("device", "cpu"):
+            return Speed
+        case ("device", "transfers"):
+            return Transfers
+        case (top, *_):
+            return _SECTIONS[top]
+    return Plan
 
 
 def _shown(value: object) -> str:

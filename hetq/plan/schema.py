@@ -1,6 +1,8 @@
 """The plan's schema."""
 
 import json
+import math
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
@@ -24,6 +26,47 @@ class _Strict(BaseModel):
     )
 
 
+class Speed(_Strict):
+    """The user's own figures for a processor."""
+
+    gmacs_per_s: float = Field(gt=0)
+    """Billions of multiply-accumulates a second."""
+    gb_per_s: float | None = Field(default=None, gt=0)
+    """Its memory's bandwidth. Left out, only multiply-accumulates take time."""
+    call_us: float = Field(default=0, ge=0)
+    """Microseconds that each call of a delegate or a kernel adds."""
+
+    def seconds(self, ops: Iterable[tuple[int, int]]) -> float:
+        """Of one call. An op's MACs and bytes overlap, so it takes the longer of the two."""
+        rate, bandwidth = self.gmacs_per_s, self.gb_per_s or math.inf
+        return self.call_us / 1e6 + sum(max(m / rate, n / bandwidth) for m, n in ops) / 1e9
+
+
+class Transfers(_Strict):
+    """What a tensor costs as it enters or leaves an NPU. With neither figure, nothing."""
+
+    gb_per_s: float | None = Field(default=None, gt=0)
+    call_us: float = Field(default=0, ge=0)
+
+    def seconds(self, nbytes: int) -> float:
+        return self.call_us / 1e6 + nbytes / (self.gb_per_s or math.inf) / 1e9
+
+
+class Device(_Strict):
+    """What the device's CPU and transfers cost. What is left out is unknown."""
+
+    cpu: Speed | None = None
+    cpu_times_host: float | None = Field(default=None, gt=0)
+    """In place of `cpu`: it takes this many times as long as one core of this host."""
+    transfers: Transfers | None = None
+
+    @model_validator(mode="after")
+    def _one_cpu(self) -> Self:
+        if self.cpu and self.cpu_times_host:
+            raise ValueError("give cpu or cpu_times_host, not both")
+        return self
+
+
 class Target(_Strict):
     """A backend with options and a quantization scheme."""
 
@@ -31,6 +74,8 @@ class Target(_Strict):
     options: dict[str, JsonValue] = {}
     quantization: str | None = None
     """One of the backend's schemes. Left out, its first."""
+    speed: Speed | None = None
+    """Its cost on the device, in place of any estimate by its backend."""
 
     @field_validator("backend", "quantization")
     @classmethod
@@ -48,6 +93,8 @@ class Rule(_Strict):
     """ATen node names."""
     ops: tuple[str, ...] = ()
     """Operator names: `conv2d`, `aten.conv2d` or `aten.conv2d.default`."""
+    auto: bool = False
+    """Written by a search, so the next may replace it. It keeps all other rules."""
 
     @model_validator(mode="after")
     def _selects(self) -> Self:
@@ -61,8 +108,12 @@ class Require(_Strict):
 
     min_sqnr_db: float | None = None
     """The least SQNR of any output, against the float model."""
+    max_top1_drop: float | None = Field(default=None, ge=0, le=100)
+    """In percentage points below the float model's top-1 accuracy. It needs labels."""
     max_delegates: int | None = Field(default=None, ge=0)
     max_pte_bytes: int | None = Field(default=None, gt=0)
+    max_sram_bytes: int | None = Field(default=None, gt=0)
+    """For any one delegate whose compiler estimates it."""
     no_fallback: tuple[str, ...] = ()
     """Targets that must run the whole of every op that is placed on them."""
 
@@ -83,6 +134,7 @@ class Plan(_Strict):
     """The hand-off of single tensors, by the ATen node that makes each."""
     quantized_io: bool = False
     """Whether the program itself takes and returns integers, where its first and last ops do."""
+    device: Device = Device()
     require: Require = Require()
     pins: dict[str, str] = {}
     """Written by hetq: what each named node was, so that no other op can pass for it."""

@@ -1,0 +1,104 @@
+"""What a linked plan costs, by measuring here, by estimates, or from the device's own ETDump."""
+
+import math
+import os
+import platform
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from hetq.analysis.cost.spans import Pricing
+from hetq.analysis.cost.timing import ReadETDump, TimeOnHost, Times
+from hetq.analysis.situation import Situation
+from hetq.analysis.verify import link
+from hetq.costs import Costs, Span
+from hetq.errors import InputError
+from hetq.lowering.engine import Engine
+from hetq.lowering.placement import Part
+from hetq.lowering.scheduler import Work, intact
+from hetq.lowering.splice import step_name
+
+_MOST_BYTES = 64_000_000
+
+
+@dataclass(frozen=True)
+class Trace:
+    """An ETDump from the device, and the rate of the clock that its ticks count."""
+
+    etdump: bytes
+    mhz: float
+
+    @staticmethod
+    def read(source: str | os.PathLike[str] | bytes, mhz: float) -> "Trace":
+        if not 0 < mhz < math.inf:
+            raise InputError(f"The ETDump's clock cannot run at {mhz} MHz.")
+        try:
+            size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
+            if size > _MOST_BYTES:
+                raise InputError("The ETDump is over 64 MB. Record fewer runs, and no tensors.")
+            return Trace(source if isinstance(source, bytes) else Path(source).read_bytes(), mhz)
+        except OSError as error:
+            raise InputError(f"Cannot read {source!s}: {error.strerror}.") from None
+
+
+def costs(engine: Engine, linked: Situation, work: Work, trace: Trace | None = None) -> Costs:
+    parts = linked.partition.parts
+    traced = _traced(engine, linked, trace, work) if trace else None
+    return priced(linked, time_on_host(engine, parts, work), traced)
+
+
+def priced(
+    linked: Situation, host: Sequence[Times], traced: Sequence[Times] | None = None
+) -> Costs:
+    model, plan = linked.model, linked.plan
+    spans = tuple(
+        span
+        for n, part in enumerate(linked.partition.parts)
+        for span in Pricing(model, plan, part, n, host[n], traced[n] if traced else None).spans()
+    )
+    return Costs(spans, tuple(unknowns(spans)))
+
+
+def time_on_host(engine: Engine, parts: Sequence[Part], work: Work) -> list[Times]:
+    key = engine.key("time", platform.node(), [part.region for part in parts])
+    if (times := engine.cache.get(key)) is None:
+        timeout = engine.prepared.timeout([u for part in parts for u in part.region.units], 30)
+        job = TimeOnHost(engine.prepared.snapshot, parts, engine.samples, timeout)
+        [times] = intact(engine.scheduler.run({key: job}, work, "timing"), "timing")
+        engine.cache.put(key, times)
+    return times
+
+
+def _traced(engine: Engine, linked: Situation, trace: Trace, work: Work) -> list[Times]:
+    parts = linked.partition.parts
+    key = engine.key("etdump", [p.region for p in parts], xxhash.xxh3_128_hexdigest(trace.etdump))
+    timeout = engine.prepared.timeout(list(engine.model.reads))
+    job = ReadETDump(link(engine, linked, "edge"), trace.etdump, timeout)
+    [ticks] = intact(engine.scheduler.run({key: job}, work, "timing"), "reading the ETDump")
+    if isinstance(ticks, InputError):
+        raise ticks
+    return [
+        {s.name: ticks[step_name(number, s.name)] / trace.mhz / 1e6 for s in lowered.edge.steps}
+        for number, part in enumerate(parts)
+        if (lowered := part.answer.lowered)
+    ]
+
+
+def unknowns(spans: Iterable[Span]) -> Iterator[str]:
+    """What has no figure on the device, and how to give it one."""
+    missing = [span for span in spans if span.device is None]
+    if any(span.host for span in missing):
+        yield (
+            "The plan does not say what the device's CPU costs, so work on the CPU is known only "
+            "on this host. Give device.cpu or device.cpu_times_host."
+        )
+    delegates = (span for span in missing if span.kind == "delegate" and not span.host)
+    for target in dict.fromkeys(span.target for span in delegates):
+        yield f"Nothing tells what {target} costs. Give it a speed in the plan, or load an ETDump."
+    if any(span.kind == "transfer" for span in missing):
+        yield (
+            "The plan does not say what a transfer to or from an NPU costs. Give device.transfers: "
+            "{} if they share the CPU's memory."
+        )

@@ -1,0 +1,188 @@
+"""The jobs that give each step of an Edge program its time, from the runtime's own ETDump."""
+
+import math
+import pickle
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+from hetq.analysis.jobs import Linked, quantized
+from hetq.errors import InputError
+from hetq.ir.interpret import Interpreter
+from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Step, map_leaves
+from hetq.ir.tensors import Contents
+from hetq.lowering.calibration import call_order
+from hetq.lowering.placement import Part
+from hetq.lowering.ports import integer_name
+from hetq.lowering.snapshot import Snapshot, Stash, float_values
+from hetq.lowering.worker import checkpoint
+
+if TYPE_CHECKING:
+    from hetq.upstream.etdump import Instruction
+
+Times = dict[str, float]
+"""Seconds, by step."""
+_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 30, 1.5
+
+
+@dataclass(frozen=True)
+class TimeOnHost:
+    """Runs all that this host can of each part, and gives each step's fastest time.
+
+    The parts run in turn as one program, so that a busy spell slows them alike, and none finds
+    its weights still in the processor's cache.
+    """
+
+    snapshot: Snapshot
+    parts: Sequence[Part]
+    samples: Stash
+    timeout: float
+
+    def __call__(self) -> list[Times]:
+        from executorch.runtime import Runtime
+
+        from hetq.lowering.link import executorch_program
+        from hetq.lowering.runtime import laid_out
+        from hetq.upstream.etdump import runs
+
+        lowered = [part.answer.lowered for part in self.parts if part.answer.lowered]
+        contents = self.snapshot.contents(
+            {k: v for one in lowered for k, v in pickle.loads(one.contents).items()}
+        )
+        pieces = list(self._pieces(contents))
+        program = _side_by_side([piece for piece, _ in pieces])
+        times: list[Times] = [{} for _ in pieces]
+        if not program.steps:
+            return times
+        emitted = executorch_program(program, contents, {}, (), None, _handles(program))
+        loaded = Runtime.get().load_program(emitted.buffer, enable_etdump=True)
+        values = (value for _, inputs in pieces for value in inputs)
+        inputs = list(map(laid_out, program.inputs.values(), values))
+        end = math.inf
+        for count in range(_MOST_RUNS):
+            checkpoint()
+            if count >= _FEWEST_RUNS and time.monotonic() > end:
+                break
+            loaded.load_method("forward").execute(inputs)
+            end = min(end, time.monotonic() + _SECONDS)
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "run.etdump")
+            loaded.write_etdump_result_to_file(str(file), str(file.with_suffix(".bin")))
+            ticks = _ticks(program, emitted, runs(file.read_bytes()))
+        for name, counts in ticks.items():
+            number, _, step = name.removeprefix("p").partition("_")
+            times[int(number)][step] = min(counts) / 1e9
+        return times
+
+    def _pieces(self, contents: Contents) -> Iterator[tuple[Program, list[Any]]]:
+        """Each part without the delegates that cannot run here, and real inputs for the rest."""
+        from hetq.analysis.running import _Bodies
+
+        model = self.snapshot.model
+        edges = [part.answer.lowered.edge for part in self.parts if part.answer.lowered]
+        names = sorted({n.removesuffix(integer_name("")) for edge in edges for n in edge.inputs})
+        sample = self.samples[call_order(model, self.samples)[0]]
+        floats = dict(zip(names, next(float_values(model, contents, names, [sample])), strict=True))
+        for part, edge in zip(self.parts, edges, strict=True):
+            takes = part.region.handoff.takes
+            known = floats | {integer_name(t): quantized(floats[t], grid) for t, grid in takes}
+            here = part.region.adapter.kind.runs_on == "runtime"
+            away = {step.name for step in edge.steps if step.op == DELEGATE and not here}
+            away |= {s.name for s in edge.steps if s.op == GETITEM and s.reads[0] in away}
+            piece = edge.extract(edge.by_name.keys() - away)
+            needed = edge.returning(map(Ref, piece.inputs))
+            given = [known[name] for name in edge.inputs]
+            yield piece, list(_Bodies(contents, Interpreter).run(needed, given))
+
+
+@dataclass(frozen=True)
+class ReadETDump:
+    """Gives each step's median number of ticks, from an ETDump of this program."""
+
+    linked: Linked
+    etdump: bytes
+    timeout: float
+
+    def __call__(self) -> Times | InputError:
+        from hetq.lowering.link import executorch_program
+        from hetq.upstream.etdump import runs
+
+        program, model = self.linked.program, self.linked.snapshot.model
+        try:
+            if not (recorded := runs(self.etdump)):
+                raise InputError("The ETDump has no timed inference. Record it with profiling on.")
+            emitted = executorch_program(
+                program, self.linked.contents(), model.state, model.writes, None, _handles(program)
+            )
+            _check(emitted, recorded, branches=any(any(s.find(Program)) for s in program.steps))
+        except InputError as error:
+            return error
+        return {name: median(ticks) for name, ticks in _ticks(program, emitted, recorded).items()}
+
+
+def _side_by_side(programs: Sequence[Program]) -> Program:
+    inputs, steps, outputs, symbols = dict[str, Any](), list[Step](), list[Any](), dict[Any, Any]()
+    for number, program in enumerate(programs):
+
+        def own(ref: Ref, number: int = number) -> Ref:
+            return Ref(f"p{number}_{ref.name}")
+
+        inputs |= {own(Ref(name)).name: value for name, value in program.inputs.items()}
+        steps += [replace(s.mapped(Ref, own), name=own(Ref(s.name)).name) for s in program.steps]
+        outputs += map_leaves(program.outputs, Ref, own)
+        symbols |= dict(program.symbols)
+    return Program(inputs, tuple(steps), tuple(outputs), symbols)
+
+
+def _handles(program: Program) -> dict[str, list[int]]:
+    return {step.name: [number] for number, step in enumerate(program.steps, 1)}
+
+
+def _ticks(
+    program: Program, emitted: Any, runs: Sequence[Sequence["Instruction"]]
+) -> dict[str, list[int]]:
+    """Each step's ticks in each run."""
+    handles = emitted.debug_handle_map["forward"]
+    ticks: dict[str, list[int]] = {step.name: [] for step in program.steps}
+    for run in runs:
+        spent, position = Counter[str](), 0
+        for instruction in run:
+            if handle := handles.get(instruction.number):
+                position = (handle[0] if isinstance(handle, list) else handle) - 1
+            else:
+                # A body's ops have no handle. They belong to the control flow that comes next.
+                later = enumerate(program.steps[position:], position)
+                position = next((n for n, step in later if any(step.find(Program))), position)
+            spent[program.steps[position].name] += instruction.ticks
+        for name, counts in ticks.items():
+            counts.append(spent[name])
+    return ticks
+
+
+def _check(emitted: Any, runs: Sequence[Sequence["Instruction"]], branches: bool) -> None:
+    """An ETDump does not name its program, so its instructions must be this one's."""
+    [method] = emitted.executorch_program.execution_plan
+    calls: dict[int, str | None] = {}
+    for number, instruction in enumerate(method.chains[0].instructions):
+        if hasattr(call := instruction.instr_args, "delegate_index"):
+            calls[number] = None
+        elif hasattr(call, "op_index"):
+            calls[number] = method.operators[call.op_index].name.partition("::")[2]
+    for run in runs:
+        # A runtime that was built with other kernels may leave theirs unnamed.
+        alien = any(
+            each.number not in calls
+            or (each.kernel is None) != (calls[each.number] is None)
+            or (each.kernel and each.kernel.split(".")[0] != calls[each.number])
+            for each in run
+        )
+        if alien or not (branches or len(run) == len(calls)):
+            raise InputError(
+                f"The ETDump is not of this plan's program: its {len(run)} calls are not the "
+                f"plan's {len(calls)}. Record one from the .pte that this plan builds."
+            )

@@ -1,0 +1,105 @@
+"""The commands that weigh plans: `cost` and `auto`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hetq.cli import show, show_costs
+from hetq.cli.commands import (
+    BackendFiles,
+    Data,
+    EvalData,
+    Model,
+    PlanFile,
+    Report,
+    app,
+    check_outputs,
+    open_project,
+    register_backends,
+)
+from hetq.files import write_output
+from hetq.plan import load_plan
+
+
+@app.command()
+def cost(
+    model: Model,
+    plan: PlanFile,
+    data: Data = None,
+    etdump: Annotated[
+        Path | None, typer.Option(help="An ETDump that the device recorded from this plan's .pte.")
+    ] = None,
+    etdump_mhz: Annotated[
+        float, typer.Option(help="The rate of its ticks. 1000 is nanoseconds.")
+    ] = 1000,
+    report: Report = None,
+    backend_files: BackendFiles = None,
+) -> None:
+    """Show what each region and boundary costs, on this host and on the device."""
+    register_backends(backend_files)
+    check_outputs([report], [model.rpartition(":")[0], model, plan, data, etdump])
+    with open_project(model, data, load_plan(plan), None) as project, show.progress() as progress:
+        costs = project.costs(etdump=etdump, etdump_mhz=etdump_mhz, progress=progress)
+        result = project.lower()
+    show_costs.costs(costs)
+    _write(report, result.to_dict() | {"cost": costs.to_dict()})
+
+
+@app.command()
+def auto(
+    model: Model,
+    plan: PlanFile,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The plan to write.")],
+    data: Data = None,
+    eval_data: EvalData = None,
+    min_sqnr: Annotated[float | None, typer.Option(help="The floor, in dB.")] = None,
+    max_top1_drop: Annotated[
+        float | None, typer.Option(help="The floor, in percentage points. It needs labels.")
+    ] = None,
+    max_size: Annotated[int | None, typer.Option(help="Of the .pte, in bytes.")] = None,
+    max_sram: Annotated[int | None, typer.Option(help="Of any one delegate, in bytes.")] = None,
+    max_delegates: Annotated[int | None, typer.Option(help="In the whole program.")] = None,
+    keep_rules: Annotated[
+        bool, typer.Option(help="Leave the ops that your own rules place where they are.")
+    ] = True,
+    seconds: Annotated[float, typer.Option(help="Then verify the best plan so far.")] = 600,
+    seed: Annotated[int, typer.Option(help="Chooses the samples that the search sees.")] = 0,
+    timings: Annotated[
+        Path | None, typer.Option(help="Keep this host's timings in this file, to repeat a search.")
+    ] = None,
+    report: Report = None,
+    backend_files: BackendFiles = None,
+) -> None:
+    """Find the cheapest plan that meets a floor. If none does, exits with 1."""
+    from hetq.proposal import Goal
+
+    register_backends(backend_files)
+    inputs = [model.rpartition(":")[0], model, plan, data, eval_data, *(backend_files or ())]
+    check_outputs([output, report, timings], inputs)
+    options = {
+        "min_sqnr_db": min_sqnr,
+        "max_top1_drop": max_top1_drop,
+        "max_pte_bytes": max_size,
+        "max_sram_bytes": max_sram,
+        "max_delegates": max_delegates,
+        "keep_rules": keep_rules,
+        "seconds": seconds,
+        "seed": seed,
+        "timings": timings,
+    }
+    Goal.of(options).require(given := load_plan(plan))
+    with open_project(model, data, given, eval_data) as project, show.progress() as progress:
+        proposal = project.auto(progress=progress, **options)  # type: ignore[arg-type]
+    write_output(output, proposal.plan.to_json().encode())
+    show_costs.proposal(proposal, str(output))
+    _write(report, proposal.to_dict())
+    raise typer.Exit(0 if proposal.met else 1)
+
+
+def _write(report: Path | None, content: dict[str, Any]) -> None:
+    if report:
+        write_output(report, (json.dumps(content, indent=2) + "\n").encode())

@@ -1,0 +1,118 @@
+"""One plan for one workload, taken from a prediction to a verified program and its costs."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from hetq.analysis import findings, gate
+from hetq.analysis.situation import Situation
+from hetq.analysis.verify import Verification, Verifier
+from hetq.backends import registry
+from hetq.errors import InputError, Superseded
+from hetq.graph.model import Graph
+from hetq.lowering.linking import hand_off
+from hetq.lowering.placement import Partition
+from hetq.lowering.scheduler import Work
+from hetq.plan import Plan
+from hetq.plan.rules import requested_targets
+from hetq.result import Finding, Preview, Result, State
+from hetq.workload import Workload
+
+
+@dataclass(frozen=True)
+class Verified:
+    result: Result
+    situation: Situation
+    """Linked, unless the confirmed partition already has an error."""
+    verification: Verification | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Revision:
+    graph: Graph
+    plan: Plan
+    requested: Mapping[str, str]
+    workload: Workload
+
+    @staticmethod
+    def of(graph: Graph, plan: Plan, workload: Workload) -> "Revision":
+        return Revision(graph, plan, validated(plan, graph), workload)
+
+    def with_plan(self, plan: Plan) -> "Revision":
+        return Revision.of(self.graph, plan, self.workload)
+
+    def require_backends(self) -> None:
+        adapters = registry.adapters(self.plan)
+        for name in sorted({self.plan.default, *self.requested.values()}):
+            if missing := adapters[name].kind.missing():
+                raise InputError(f"The target {name} needs {missing}.")
+
+    def preview(self, nodes: Collection[str]) -> dict[str, Preview]:
+        engine, adapters = self.workload.engine, registry.adapters(self.plan)
+        return {name: engine.preview(adapter, nodes) for name, adapter in adapters.items()}
+
+    def predict(self) -> Situation:
+        partition, real = self.workload.engine.predict(self.plan, self.requested)
+        return self._situation(partition, "confirmed" if real else "predicted")
+
+    def confirm(self, work: Work) -> Situation:
+        self.require_backends()
+        self.workload.require_samples()
+        partition = self.workload.engine.confirm(self.plan, self.requested, work)
+        if not work.current():
+            raise Superseded
+        for part in partition.parts:
+            if part.answer.lowered:
+                known = self.workload.remembered.setdefault(part.region.adapter, {})
+                known.update(part.answer.lowered.output_qparams)
+        return self._situation(partition, "confirmed")
+
+    def link(self, confirmed: Situation, work: Work) -> Situation:
+        partition, handoffs = hand_off(self.workload.engine, self.plan, confirmed.partition, work)
+        return replace(confirmed, partition=partition, state="verified", linked=handoffs)
+
+    def verify(self, confirmed: Situation, work: Work) -> Verified:
+        if not (result := self.result(confirmed)).ok:
+            return Verified(result, confirmed)
+        linked, workload = self.link(confirmed, work), self.workload
+        found = Verifier(workload.engine, confirmed, linked, workload.evaluation, work).verify()
+        if not work.current():
+            raise Superseded
+        result = self.result(linked, [*found.findings, *gate.unmet(linked, found)])
+        size = len(found.pte) if found.pte and result.deployable else None
+        pte = found.pte if result.ok and result.deployable else None
+        result = replace(result, accuracy=found.accuracy, pte_bytes=size, pte=pte)
+        return Verified(result, linked, found)
+
+    def result(self, situation: Situation, more: Iterable[Finding] = ()) -> Result:
+        return Result(
+            self.plan,
+            situation.state,
+            situation.placements,
+            situation.delegates,
+            situation.boundaries,
+            findings.find(situation, [*more, *self.workload.findings()]),
+            situation.quantized_io,
+        )
+
+    def _situation(self, partition: Partition, state: State) -> Situation:
+        def takers(nodes: Collection[str]) -> list[str]:
+            return [name for name, seen in self.preview(nodes).items() if seen.taken == len(nodes)]
+
+        engine = self.workload.engine
+        return Situation(
+            self.graph,
+            engine.model,
+            self.plan,
+            self.requested,
+            partition,
+            state,
+            self.workload.remembered,
+            takers,
+            engine.stats,
+        )
+
+
+def validated(plan: Plan, graph: Graph) -> Mapping[str, str]:
+    """The target that the plan asks for, for each op. Refuses a plan that cannot apply."""
+    registry.adapters(plan)
+    return requested_targets(plan, graph)
