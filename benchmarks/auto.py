@@ -2,11 +2,14 @@
 
 uv run python benchmarks/auto.py plans [NAME[:FLOOR] ...]
 uv run python benchmarks/auto.py search [--repeats 3]
+uv run python benchmarks/auto.py exhaustive [--repeats 3]
 """
 
 import argparse
 import copy
-from statistics import median
+import itertools
+import math
+from statistics import mean, median
 from typing import Any
 
 import models
@@ -14,6 +17,7 @@ import stock
 import torch
 from executorch.runtime import Runtime
 from live import run_times, timed, warm_workers
+from torch import nn
 
 import hetq
 from hetq.analysis.sqnr import Power
@@ -29,6 +33,20 @@ WITH_NPU = {
     "targets": {"npu": {"backend": "ethos-u"}, "int8": CPU["int8"], "float": CPU["float"]},
     "default": "int8",
     "device": {"cpu_times_host": 20, "transfers": {}},
+}
+
+
+FIGURED: dict[str, Any] = {
+    "targets": {
+        "npu": {"backend": "tosa", "speed": {"gmacs_per_s": 16, "gb_per_s": 4, "call_us": 30}},
+        "int8": CPU["int8"] | {"speed": {"gmacs_per_s": 6, "gb_per_s": 4, "call_us": 2}},
+        "float": CPU["float"],
+    },
+    "default": "int8",
+    "device": {
+        "cpu": {"gmacs_per_s": 2, "gb_per_s": 2, "call_us": 2},
+        "transfers": {"gb_per_s": 0.5, "call_us": 5},
+    },
 }
 
 
@@ -74,7 +92,9 @@ def search(repeats: int) -> None:
     program, samples = torch.export.export(module, example), opened("resnet18")
     edits = [timed(stock.edit, copy.deepcopy(program), samples)[0] for _ in range(repeats + 1)]
     edit = median(edits[1:])
-    print(f"A stock edit takes {edit:.1f} s.\n\n| Targets | Search | In stock edits |\n|---|--:|--:|")
+    print(
+        f"A stock edit takes {edit:.1f} s.\n\n| Targets | Search | In stock edits |\n|---|--:|--:|"
+    )
     for plan in ({"targets": CPU, "default": "int8"}, WITH_NPU):
         times = []
         for _ in range(repeats):
@@ -88,14 +108,62 @@ def search(repeats: int) -> None:
         print(f"| {names} | {median(times):.1f} s | {median(times) / edit:.1f} |", flush=True)
 
 
+def small(seed: int) -> tuple[Any, tuple[torch.Tensor]]:
+    """Five layers of random widths, some with outlying weights. Odd seeds have a skip."""
+    torch.manual_seed(seed)
+    widths = [8, *(8 * torch.randint(1, 7, (4,))).tolist(), 8]
+    widths[3] = widths[1]
+    layers = [nn.Conv2d(a, b, 3, padding=1) for a, b in itertools.pairwise(widths)]
+    for layer in layers:
+        layer.weight.data[0] *= 1 + 8 * torch.rand(()) ** 3
+
+    class Small(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Sequential(layer, nn.ReLU()) for layer in layers)
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            first = self.layers[0](x)
+            x = self.layers[2](self.layers[1](first))
+            return self.layers[4](self.layers[3](x + first if seed % 2 else x))
+
+    return torch.export.export(Small().eval(), example := (torch.randn(1, 8, 12, 12),)), example
+
+
+def exhaustive(seeds: int) -> None:
+    """Every placement of the blocks is really built. Costs are from the plan's figures."""
+    print("| Graph | Placements | Floors | Over the best: mean | Worst |\n|---|--:|--:|--:|--:|")
+    for seed in range(seeds):
+        program, example = small(seed)
+        samples = [(torch.randn_like(example[0]),) for _ in range(6)]
+        with hetq.open(program, samples, FIGURED) as project:
+            blocks, table = project.sensitivity().blocks, []
+            for targets in itertools.product(FIGURED["targets"], repeat=len(blocks)):
+                pairs = zip(targets, blocks, strict=True)
+                plan = FIGURED | {"rules": [{"target": t, "nodes": b.nodes} for t, b in pairs]}
+                accuracy = project.try_plan(plan).accuracy
+                table.append((accuracy.sqnr_db, project.costs(plan).device.seconds))
+            lowest = math.ceil(min(db for db, _ in table))
+            excess = []
+            for floor in range(lowest, lowest + 16, 2):
+                found = project.auto(min_sqnr_db=floor)
+                assert found.met
+                best = min(seconds for db, seconds in table if db >= floor)
+                excess.append(found.costs.device.seconds / best - 1)
+        figures = f"{len(table)} | {len(excess)} | {mean(excess):.1%} | {max(excess):.1%}"
+        print(f"| {seed} | {figures} |", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["plans", "search"])
+    parser.add_argument("part", choices=["plans", "search", "exhaustive"])
     parser.add_argument("names", nargs="*", default=list(FLOORS))
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     if arguments.part == "search":
         search(arguments.repeats)
+    elif arguments.part == "exhaustive":
+        exhaustive(arguments.repeats)
     else:
         use_one_thread()
         print(f"| Model | Floor | Found | {' | '.join(CPU)} | Stock | Speed-up | Search |")

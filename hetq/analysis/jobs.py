@@ -1,6 +1,5 @@
 """The jobs that link a program and run it. They import ExecuTorch only once in a worker."""
 
-import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
@@ -32,9 +31,7 @@ class Linked:
     """By the name of the step that calls a delegate."""
 
     def contents(self) -> Contents:
-        return self.snapshot.contents(
-            {k: v for part in self.extra for k, v in pickle.loads(part).items()}
-        )
+        return self.snapshot.with_added(self.extra)
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,10 @@ class Snapshot:
     def contents(self, extra: Mapping[str, Any] = {}) -> Contents:
         return Contents({**self.stash[1], **extra}, self.stash[1])
 
+    def with_added(self, pickled: Iterable[bytes]) -> Contents:
+        """With what lowerings added: new weights, and compiled code."""
+        return self.contents({k: v for part in pickled for k, v in pickle.loads(part).items()})
+
 
 def weights_of(program: Program, extra: Iterable[Weight] = ()) -> Iterator[Weight]:
     yield from extra

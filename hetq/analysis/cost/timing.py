@@ -1,7 +1,6 @@
 """The jobs that give each step of an Edge program its time, from the runtime's own ETDump."""
 
 import math
-import pickle
 import tempfile
 import time
 from collections import Counter
@@ -51,9 +50,7 @@ class TimeOnHost:
         from hetq.upstream.etdump import runs
 
         lowered = [part.answer.lowered for part in self.parts if part.answer.lowered]
-        contents = self.snapshot.contents(
-            {k: v for one in lowered for k, v in pickle.loads(one.contents).items()}
-        )
+        contents = self.snapshot.with_added(one.contents for one in lowered)
         pieces = list(self._pieces(contents))
         program = _side_by_side([piece for piece, _ in pieces])
         times: list[Times] = [{} for _ in pieces]

@@ -9,8 +9,10 @@ from hetq.analysis.jobs import Tally, compared
 from hetq.analysis.search.blocks import Units
 from hetq.analysis.search.survey import Choice, Lowering
 from hetq.analysis.verify import Evaluation
+from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
-from hetq.ir.program import Program, Ref
+from hetq.ir.program import Program, Ref, Step
+from hetq.ir.tensors import Contents
 from hetq.lowering.engine import Engine
 from hetq.lowering.jobs import Lower
 from hetq.lowering.scheduler import Work, intact
@@ -27,7 +29,7 @@ class Piece:
     """A block's quantized regions, each with the model's tensors that it returns."""
 
     programs: tuple[tuple[Program, tuple[str, ...]], ...]
-    contents: bytes
+    contents: tuple[bytes, ...]
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,22 @@ class Quantize:
             with shortcuts(checkpoint):
                 program, _ = quantize_region(job, source, contents, backend)
             programs.append((program, source.returned))
-        return Piece(tuple(programs), pickle.dumps(contents.added, pickle.HIGHEST_PROTOCOL))
+        return Piece(tuple(programs), (pickle.dumps(contents.added, pickle.HIGHEST_PROTOCOL),))
+
+
+class _Folding(Interpreter):
+    """Dequantizes each weight once, however many samples it runs."""
+
+    def __init__(self, contents: Contents) -> None:
+        super().__init__(contents)
+        self._weights: dict[int, Any] = {}
+
+    def call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if step.reads or step.base not in ops.DEQUANTIZE:
+            return super().call(step, args, kwargs)
+        if id(step) not in self._weights:
+            self._weights[id(step)] = super().call(step, args, kwargs)
+        return self._weights[id(step)]
 
 
 @dataclass(frozen=True)
@@ -65,15 +82,13 @@ class Compare:
     def __call__(self) -> list[Tally]:
         model = self.snapshot.model
         pieces = (piece for placement in self.placements for piece in placement.values())
-        contents = self.snapshot.contents(
-            {k: v for piece in pieces for k, v in pickle.loads(piece.contents).items()}
-        )
+        contents = self.snapshot.with_added(part for piece in pieces for part in piece.contents)
         floats = [model.region(units) for units in self.blocks]
         returned = model.program.outputs[len(model.writes) :]
         outputs = [output.name for output in returned if isinstance(output, Ref)]
         names = sorted({*outputs, *(name for block in floats for name in block.inputs)})
         calls = (self.samples[position] for position in self.positions)
-        tallies, run = [Tally() for _ in self.placements], Interpreter(contents).run
+        tallies, run = [Tally() for _ in self.placements], _Folding(contents).run
         for position, exact in zip(
             self.positions, float_values(model, contents, names, calls), strict=True
         ):
@@ -89,6 +104,15 @@ class Compare:
                 tally = compared(wanted, [values[n] for n in outputs], self.labels.get(position))
                 tallies[index] += tally.of_sample(position)
         return tallies
+
+
+def _already(lowering: Lowering, units: Units) -> Piece | None:
+    """The block that was lowered for its kind has been quantized on the way."""
+    if lowering.units != units:
+        return None
+    lowered = [part.answer.lowered for part in lowering.parts if part.answer.lowered]
+    programs = tuple((one.quantized, one.gives) for one in lowered)
+    return Piece(programs, tuple(one.contents for one in lowered))
 
 
 class Judge:
@@ -112,7 +136,7 @@ class Judge:
         self._pieces: dict[str, Piece] = {}
         jobs = {}
         for choice, key in self._keys.items():
-            if piece := engine.cache.get(key):
+            if piece := _already(choices[choice], blocks[choice[0]]) or engine.cache.get(key):
                 self._pieces[key] = piece
             else:
                 lowerings = list(map(engine.job, regions[choice]))

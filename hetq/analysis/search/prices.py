@@ -35,6 +35,8 @@ TIE = 1e-3
 Price = np.ndarray
 _PAIRS = 2
 """How many pairs of blocks are also timed as one, to learn what a cut costs on this host."""
+_DOUBT = 0.03
+"""Timings differ by this share by chance, which must not be reason enough for a cut."""
 _STORED = TypeAdapter(dict[str, dict[str, NonNegativeFloat]])
 
 
@@ -141,6 +143,7 @@ def prices(
             speed = speed_of(plan, after.first.target, on_cpu(after.first))
             saved[DEVICE] += speed.call_us / 1e6 if speed else 0
             saved[DELEGATES] += 1
+            saved[HOST] += _DOUBT * min(alone[first][HOST], alone[second][HOST])
         return saved
 
     # A delegate that is timed has its own conversions and changes of layout inside it.
