@@ -1,8 +1,9 @@
 """Filling a prepared region's observers, from the stored statistics wherever they will do."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -16,6 +17,8 @@ from hetq.ir.program import Program
 from hetq.lowering.bodies import has_observed_bodies
 from hetq.lowering.calibration import BINS, Stats, fingerprint, merged
 
+_HUGE_TENSOR = 2**22
+"""Elements. Only the scores of attention over long sequences tend to have more."""
 _STATELESS = (
     pt2e.PlaceholderObserver,
     pt2e.FixedQParamsObserver,
@@ -26,11 +29,19 @@ _STATELESS = (
 class _Tap(fx.Interpreter):
     """Runs a prepared module, and shows `see` each tensor in place of its observer."""
 
-    def __init__(self, prepared: fx.GraphModule, see: Callable[[fx.Node, Any, Any], Any]) -> None:
+    def __init__(
+        self,
+        prepared: fx.GraphModule,
+        see: Callable[[fx.Node, Any, Any], Any],
+        idle: Collection[fx.Node] = (),
+    ) -> None:
         super().__init__(prepared)
         self._see = see
+        self._idle = idle
 
     def run_node(self, node: fx.Node) -> Any:
+        if node in self._idle:
+            return None
         if eager := EAGER.get(f"higher_order.{getattr(node.target, '__name__', '')}"):
             return eager(*self.fetch_args_kwargs_from_env(node)[0])
         if node.op != "call_module":
@@ -78,9 +89,33 @@ def calibrate(
             for constant in seen:
                 observer(constant)
     if replayed or has_observed_bodies(prepared):
-        tap = _Tap(prepared, lambda _, observer, value: observer in replayed and observer(value))
-        for sample in inputs():
-            tap.run(*sample)
+        _replay(prepared, replayed, inputs())
+
+
+def _replay(prepared: fx.GraphModule, observers: set[Any], samples: Iterator[list[Any]]) -> None:
+    """Runs every sample through as much of the region as these observers need."""
+    idle = set() if has_observed_bodies(prepared) else set(prepared.graph.nodes)
+    for node in reversed(prepared.graph.nodes):
+        watched = node.op == "call_module" and prepared.get_submodule(node.target) in observers
+        if watched or node.op == "placeholder" or not idle.issuperset(node.users):
+            idle.discard(node)
+
+    def see(node: fx.Node, observer: Any, value: torch.Tensor) -> None:
+        if observer in observers:
+            observer(_thinned(value) if _loadable(observer) else value)
+
+    tap = _Tap(prepared, see, idle)
+    for sample in samples:
+        tap.run(*sample, enable_io_processing=False)
+
+
+def _thinned(tensor: torch.Tensor) -> torch.Tensor:
+    """A huge tensor's extremes, and evenly spread values enough to shape its histogram."""
+    if (count := tensor.numel()) <= _HUGE_TENSOR:
+        return tensor
+    # A stride that divides no axis meets every row and column alike.
+    stride = next(n for n in itertools.count(4 * count // _HUGE_TENSOR) if math.gcd(n, count) == 1)
+    return torch.cat([tensor.flatten()[::stride], torch.stack(torch.aminmax(tensor))])
 
 
 @torch.no_grad()

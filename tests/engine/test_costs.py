@@ -106,11 +106,13 @@ def test_an_etdump_gives_each_step_the_ticks_that_executorchs_own_reader_finds(t
     with opened(made, plan("cpu", float=["b"])) as project:
         file = etdump_of(project.verify().pte, made[1], tmp_path / "run.etdump", runs=1)
         costs, slower = project.costs(etdump=file), project.costs(etdump=file, etdump_mhz=100)
-        other = etdump_of(project.try_plan(plan(plain=["b"])).pte, made[1], tmp_path / "other.etdump")
+        other = etdump_of(
+            project.try_plan(plan(plain=["b"])).pte, made[1], tmp_path / "other.etdump"
+        )
         with pytest.raises(hetq.InputError, match="not of this plan's program"):
             project.costs(etdump=other)
         for junk in (b"", b"hello", file.read_bytes()[:200]):
-            with pytest.raises(hetq.InputError, match="not an ETDump|no timed inference"):
+            with pytest.raises(hetq.InputError, match=r"not an ETDump|no timed inference"):
                 project.costs(etdump=junk)
     events = [
         e.profile_event

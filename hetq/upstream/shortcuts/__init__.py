@@ -1,12 +1,12 @@
 """Patches that make upstream's lowering faster, and leave its output as it is.
 
-Each holds only within `shortcuts`. `tests/test_shortcuts.py` compares the bytes with and without.
+Each holds only within `shortcuts`. A test compares the bytes with and without.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from hetq.upstream.shortcuts import codegen, decomposing, idle_work, retracing
+from hetq.upstream.shortcuts import codegen, decomposing, growth, idle_work, retracing
 
 
 @contextmanager
@@ -15,6 +15,6 @@ def shortcuts(checkpoint: Callable[[], None], enabled: bool = True) -> Iterator[
     with ExitStack() as stack:
         if enabled:
             patches = (*codegen.patches(), *decomposing.patches(), *idle_work.patches())
-            for patch in (*patches, *retracing.patches(checkpoint)):
+            for patch in (*patches, *growth.patches(), *retracing.patches(checkpoint)):
                 stack.enter_context(patch)
         yield

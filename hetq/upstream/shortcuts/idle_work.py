@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any, get_type_hints
 
@@ -11,13 +11,13 @@ import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer_utils
 from executorch.exir._serialize import _dataclass
-from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.pass_manager import ExportedProgramPassManager
 from executorch.exir.program import _program
 from executorch.exir.tracer import _default_decomposition_table
 from torch import fx
+from torch._export import utils as export_utils
 from torch._export.passes import replace_view_ops_with_view_copy_ops_pass as view_ops
-from torch.export import ExportedProgram, ExportGraphSignature
+from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
 from torchao.quantization.pt2e import HistogramObserver
 
@@ -78,19 +78,10 @@ def _views_to_copies(
     return PassResult(module, True)
 
 
-def _partition(original: Callable[..., Any], partitioner: Any, program: ExportedProgram) -> Any:
-    """Asking if a node is a weight rebuilds a table of all weights. A partitioner adds none."""
-    with ExitStack() as stack:
-        for kind in ("parameters", "buffers", "lifted_tensor_constants"):
-            name = f"inputs_to_{kind}"
-            table, stored = getattr(program.graph_signature, name), vars(ExportGraphSignature)[name]
-
-            def known(signature: Any, table: Any = table, stored: Any = stored) -> Any:
-                return table if signature is program.graph_signature else stored.fget(signature)
-
-            stack.callback(setattr, ExportGraphSignature, name, stored)
-            setattr(ExportGraphSignature, name, property(known))
-        return original(partitioner, program)
+@lru_cache(maxsize=1)
+def _materialized(original: Callable[[], None], modules_imported: int) -> None:
+    """It lists all composite operators again for each namespace, in every trace."""
+    original()
 
 
 _type_hints = lru_cache(maxsize=None)(get_type_hints)
@@ -107,7 +98,9 @@ def patches() -> Iterator[AbstractContextManager[None]]:
         _program, "_default_decomposition_table", lambda _: dict(_decompositions(len(sys.modules)))
     )
     yield wrapped(view_ops.ReplaceViewOpsWithViewCopyOpsPass, "call", _views_to_copies)
-    yield wrapped(Partitioner, "__call__", _partition)
+    yield wrapped(
+        export_utils, "_materialize_cpp_cia_ops", lambda fill: _materialized(fill, len(sys.modules))
+    )
     yield wrapped(_dataclass, "get_type_hints", lambda _, kind: _type_hints(kind))
     # Passes print the graph into debug messages that are then dropped.
     yield wrapped(fx.GraphModule, "print_readable", lambda *args, **kwargs: "")
