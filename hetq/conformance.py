@@ -6,9 +6,10 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING, Literal
 
-from hetq.backends import Backend, BackendOptions, registry
+from hetq.backends import Backend, BackendOptions, KernelBackend, registry
 from hetq.backends.registry import Adapter
 from hetq.errors import InputError
 from hetq.plan import PORTABLE, Plan, Target
@@ -61,7 +62,10 @@ def _misdeclared(name: str, kind: type[Backend]) -> Iterator[str]:
         yield "Options must be a subclass of BackendOptions, or misspelt options are ignored."
     if kind.runs_on not in ("runtime", "reference", None):
         yield f"runs_on is {kind.runs_on!r}. It must be 'runtime', 'reference' or None."
-    if (kind.runs_on == "reference") != (kind.run is not Backend.run):
+    if issubclass(kind, KernelBackend):
+        if not getattr(kind, "library", None):
+            yield "library must name the module that registers its kernels' operators."
+    elif (kind.runs_on == "reference") != (kind.run is not Backend.run):
         yield "It must define run() if runs_on is 'reference', and only then."
 
 
@@ -97,6 +101,12 @@ class _Create:
                 return f"{method}() returns a {type(one).__name__}, which is not a {wanted}."
             if one is not None and one is other:
                 return f"{method}() returns one object twice. Each region needs a new one."
+        if isinstance(backend := self.adapter.create(), KernelBackend):
+            try:
+                import_module(backend.library)
+                backend.passes()
+            except Exception as error:
+                return f"Its library or passes() raises {type(error).__name__}: {error}"
         return None
 
 

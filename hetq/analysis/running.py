@@ -14,6 +14,7 @@ from hetq.ir.interpret import Interpreter
 from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Spec, Step, Weight, map_leaves
 from hetq.ir.tensors import Contents
 from hetq.lowering import runtime
+from hetq.lowering.inlining import inlined
 from hetq.lowering.link import emit
 from hetq.lowering.worker import checkpoint
 
@@ -106,6 +107,9 @@ class Segmented(Interpreter):
             return lambda inputs: method(_laid_out(segment, inputs))
         if backend.runs_on is None:
             return lambda inputs: _Bodies(self.contents, Interpreter).run(segment, inputs)
+        if first.args[0].kernels:
+            kernels, _ = inlined(segment)
+            return lambda inputs: Interpreter(self.contents).run(kernels, _laid_out(segment, inputs))
 
         class OnReference(Interpreter):
             def call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

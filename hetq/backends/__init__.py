@@ -8,5 +8,6 @@ from hetq.backends.contract import (
     ObserverOptions,
     StaticOptions,
 )
+from hetq.backends.kernels import KernelBackend
 
-__all__ = ["Backend", "BackendOptions", "DelegateCode", "Log", "ObserverOptions", "StaticOptions"]
+__all__ = ["Backend", "BackendOptions", "DelegateCode", "KernelBackend", "Log", "ObserverOptions", "StaticOptions"]

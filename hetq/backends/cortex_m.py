@@ -1,24 +1,79 @@
 """Arm Cortex-M, with CMSIS-NN kernels."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Literal
 
 from hetq.backends.contract import ObserverOptions
-from hetq.backends.simulated import SimulatedBackend
+from hetq.backends.kernels import KernelBackend
+
+if TYPE_CHECKING:
+    from torch import fx
 
 
-class CortexM(SimulatedBackend):
+class CortexMOptions(ObserverOptions):
+    target: Literal[
+        "cortex-m0",
+        "cortex-m0plus",
+        "cortex-m3",
+        "cortex-m4",
+        "cortex-m7",
+        "cortex-m23",
+        "cortex-m33",
+        "cortex-m35p",
+        "cortex-m55",
+        "cortex-m85",
+    ] = "cortex-m55"
+    """The core. It decides the kernels' scratch buffers, so the .pte is for that core alone."""
+
+
+class CortexM(KernelBackend):
     name = "cortex-m"
-    title = "Arm Cortex-M (not deployable)"
+    title = "Arm Cortex-M"
     schemes = {"int8": "8-bit activations, 8-bit weights, per channel in convolutions"}
     activations = {"int8": "int8"}
-    Options = ObserverOptions
+    Options = CortexMOptions
+    library = "executorch.backends.cortex_m.ops.operators"
+    runs_on = "reference"
+    takes_moves_alone = False
     note = (
-        "It lowers to kernels and not to a delegate, and hetq links only delegates. "
-        "Each op that Arm's Cortex-M quantizer quantizes counts as taken."
+        "The .pte needs a runtime with ExecuTorch's Cortex-M kernels, which this host's lacks. "
+        "Accuracy comes from the kernels' Python reference implementations, not from CMSIS-NN."
     )
+
+    @classmethod
+    def missing(cls) -> str | None:
+        # The passes import those of Arm's NPUs.
+        if find_spec("tosa_serializer"):
+            return None
+        return "Arm's tools: pip install 'executorch[ethos-u]' (Linux, or macOS on Apple silicon)"
 
     def quantizer(self) -> Any:
         from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
 
         # Otherwise it takes only channels-last convolutions, and a region's inputs are contiguous.
         return CortexMQuantizer(use_explicit_layout=True)
+
+    def preserved_ops(self) -> Sequence[Any]:
+        from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
+
+        return cortex_m_edge_compile_config().preserve_ops
+
+    def passes(self) -> Any:
+        from executorch.backends.cortex_m.passes import CortexMPassManager
+        from executorch.backends.cortex_m.target_config import CortexMTargetConfig
+
+        core = CortexMTargetConfig.from_target_string(self.options.target)
+        return CortexMPassManager(target_config=core, use_explicit_layout=True)
+
+    def why_not(self, node: fx.Node) -> str | None:
+        from hetq.backends.cortex_m_ops import why_not
+
+        return why_not(node)
+
+    def is_kernel(self, node: fx.Node) -> bool:
+        from hetq.backends.cortex_m_ops import is_kernel
+
+        return is_kernel(node)

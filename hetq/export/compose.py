@@ -7,6 +7,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from torchao.quantization.pt2e.quantizer import ComposableQuantizer, Quantizer
 
 from hetq.analysis.situation import Situation
+from hetq.backends import KernelBackend
 from hetq.errors import HetqError
 from hetq.export.compose_partitioners import scoped_partitioners
 from hetq.export.compose_quantizers import ScopedQuantizer
@@ -91,6 +92,8 @@ def _refusals(now: Situation, source: Program) -> Iterator[str]:
                     "but prepare_pt2e folds them into one op"
                 )
     for part in now.partition.parts:
+        if issubclass(part.region.adapter.kind, KernelBackend):
+            yield f"{part.target} has no partitioner, and its passes would rewrite every region"
         own = type(part.region.adapter.create().quantizer())
         hook = getattr(own, "prepare_obs_or_fq_callback", Quantizer.prepare_obs_or_fq_callback)
         if hook is not Quantizer.prepare_obs_or_fq_callback:

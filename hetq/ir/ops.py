@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from hetq.errors import InputError
+from hetq.ir.program import ALLOC
 
 QUANTIZE = frozenset(
     {"quantize_per_tensor", "quantize_per_channel", "quantize_per_channel_group"}
@@ -62,12 +63,16 @@ def name_of(target: Any) -> str:
             return f"{prefix}.{name}"
     if target is round:
         return "builtins.round"
+    if name == "alloc" and target is resolve(ALLOC):
+        return ALLOC
     raise InputError(f"The graph calls {target}, which is not an operator. Export it again.")
 
 
 @cache
 def resolve(name: str) -> Any:
     prefix, *path = name.split(".")
+    if name == ALLOC:
+        return import_module("executorch.exir.memory").alloc
     if prefix == "edge":
         return reduce(getattr, path, import_module("executorch.exir.dialects._ops").ops.edge)
     if prefix in (*_PYTHON_MODULES, "builtins"):

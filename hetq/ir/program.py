@@ -15,6 +15,8 @@ from hetq.graph.model import ModuleCall, QParams
 
 GETITEM = "operator.getitem"
 DELEGATE = "higher_order.executorch_call_delegate"
+ALLOC = "memory.alloc"
+"""Makes a kernel's scratch buffer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,14 @@ class Weight:
 
 
 @dataclass(frozen=True, slots=True)
+class Kernels:
+    """What a backend with no delegate made of some ops. Importing `library` registers them."""
+
+    program: Program
+    library: str
+
+
+@dataclass(frozen=True, slots=True)
 class Compiled:
     """The first argument of a delegate call. Its bytes are kept apart, under `key`."""
 
@@ -62,6 +72,8 @@ class Compiled:
     nbytes: int
     rescales: tuple[Any, ...] = ()
     estimate: Any = None
+    kernels: Kernels | None = None
+    """If set, there are no bytes: these take the call's place in the `.pte`."""
 
 
 @dataclass(frozen=True)

@@ -12,18 +12,19 @@ from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch import fx
 from torch.export import ExportedProgram
 
-from hetq.backends import Backend, DelegateCode, Log
+from hetq.backends import Backend, DelegateCode, KernelBackend, Log
 from hetq.graph.model import QParams
 from hetq.ir import ops
 from hetq.ir.capture import Capture
 from hetq.ir.materialize import Materializer
-from hetq.ir.program import DELEGATE, Compiled, Program, Ref, Step, Weight
+from hetq.ir.program import DELEGATE, Compiled, Kernels, Program, Ref, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.lowering import observers
 from hetq.lowering.cache import key_of
 from hetq.lowering.calibration import call_order
 from hetq.lowering.guards.ranges import narrow_averages
 from hetq.lowering.jobs import Lower
+from hetq.lowering.kernels import convert
 from hetq.lowering.model import FloatModel
 from hetq.lowering.ports import adopt_grids, integer_name, output_names, with_handoff
 from hetq.lowering.quantize import quantize
@@ -107,20 +108,30 @@ def _lower(job: Lower) -> Answer:
 
     partitioner = backend.partitioner()
     materializer = Materializer(quantized, contents)
+    kernels: dict[Any, Kernels] = {}
     try:
         with backend.logging_to(log):
-            manager = to_edge_transform_and_lower(
-                materializer.exported(),
-                partitioner=[_Watched(partitioner, watch)] if partitioner else None,
-                # The verifier stops at the first op outside core ATen; `kernelless` names them all.
-                compile_config=EdgeCompileConfig(_check_ir_validity=False),
-            )
+            if isinstance(backend, KernelBackend):
+                converted = convert(materializer.exported(), backend, log)
+                watch(converted.judged, lambda node: False)
+                manager = converted.manager
+                kernels = {
+                    module: Kernels(Capture(contents).exported(made), backend.library)
+                    for module, made in converted.kernels.items()
+                }
+            else:
+                manager = to_edge_transform_and_lower(
+                    materializer.exported(),
+                    partitioner=[_Watched(partitioner, watch)] if partitioner else None,
+                    # The verifier stops at the first op outside core ATen; `kernelless` names all.
+                    compile_config=EdgeCompileConfig(_check_ir_validity=False),
+                )
     except _Decided:
         return Answer(verdicts)
     if pinned := materializer.pinned_symbols():
         raise ValueError(f"it fixes the dynamic size {pinned[0]} at the example's value")
 
-    edge = _capture_edge(manager.exported_program(), quantized, contents, log, key_of(job.key))
+    edge = _capture_edge(manager.exported_program(), quantized, contents, log, kernels, key_of(job.key))
     kernelless = {step.origin or "": step.op for step in _portable(edge) if not has_kernel(step.op)}
     lowered = Lowered(
         quantized,
@@ -158,7 +169,7 @@ def quantize_region(
 
 
 def _capture_edge(
-    exported: ExportedProgram, quantized: Program, contents: Contents, log: Log, key: str
+    exported: ExportedProgram, quantized: Program, contents: Contents, log: Log, kernels: Mapping[Any, Kernels], key: str
 ) -> Program:
     def compiled(module: Any) -> Compiled:
         code = DelegateCode(
@@ -173,8 +184,11 @@ def _capture_edge(
         contents.added[name := f"{key}/{len(contents.added)}"] = code
         weights = code.named_data.buffers if code.named_data else ()
         size = len(code.processed) + sum(map(len, weights))
+        if run := kernels.get(module):
+            constants = [weight.spec for step in run.program.steps for weight in step.find(Weight)]
+            size = run.program.nbytes(constants)
         rescales = log.rescales.get(code.processed, ())
-        return Compiled(name, body, size, rescales, log.estimates.get(code.processed))
+        return Compiled(name, body, size, rescales, log.estimates.get(code.processed), run)
 
     edge = Capture(contents, foreign=compiled).exported(exported)
     return replace(edge.with_inputs(list(quantized.inputs)), symbols=quantized.symbols)

@@ -11,9 +11,11 @@ from torch.utils import _pytree as pytree
 
 import hetq.lowering.runtime  # noqa: F401  (the emitter needs the quantized kernels' out variants)
 from hetq.backends import DelegateCode
+from hetq.ir import ops
 from hetq.ir.materialize import Materializer
-from hetq.ir.program import DELEGATE, Compiled, Program, Weight
+from hetq.ir.program import DELEGATE, Compiled, Program, Step, Weight
 from hetq.ir.tensors import Contents
+from hetq.lowering.inlining import inlined
 
 _CONFIG = EdgeCompileConfig(_check_ir_validity=False)
 
@@ -58,7 +60,11 @@ def executorch_program(
     trees: tuple[str, str] | None,
     handles: Mapping[str, Sequence[int]] = {},
 ) -> ExecutorchProgramManager:
-    """`handles` has debug handles by step: one for an op, and those of its ops for a delegate."""
+    """`handles` has debug handles by step: one for an op, and those of its ops for a delegate.
+
+    Each kernel of a run gets one of the handles of the call that stands for the run.
+    """
+    edge, held_by = inlined(edge)
 
     def delegate(compiled: Compiled, outputs: Callable[[], Any]) -> LoweredBackendModule:
         code: DelegateCode = contents[compiled.key]
@@ -88,4 +94,13 @@ def executorch_program(
             module.original_module.hold(handles.get(step.name, ()))
         elif step.name in handles:
             node.meta["debug_handle"] = handles[step.name][0]
+        elif (call := held_by.get(step.name)) and handles.get(call.name):
+            node.meta["debug_handle"] = _handle_of(step, call.args[0].body, handles[call.name])
     return EdgeProgramManager(exported, compile_config=_CONFIG).to_executorch()
+
+
+def _handle_of(kernel: Step, body: Program, handles: Sequence[int]) -> int:
+    """That of the op which the kernel was made from, if each of the body's ops has its own."""
+    kin = [pair for pair in zip(body.steps, handles, strict=False) if pair[0].origin == kernel.origin]
+    alike = (handle for op, handle in kin if (op.base in ops.QDQ) == (kernel.base in ops.QDQ))
+    return next(alike, handles[0])
