@@ -186,4 +186,6 @@ def _ran(adapter: Adapter, result: Result) -> Check:
     said = f"{accuracy.sqnr_db:.1f} dB ({accuracy.measured_on})"
     if accuracy.sqnr_db < _LEAST_DB:
         return Check("run", "failed", f"{said} is under {_LEAST_DB:g} dB.", scheme)
+    if adapter.kind.runs_on == "reference":
+        said = f"{said}. {adapter.kind.note_here()}".strip()
     return Check("run", "passed" if adapter.kind.runs_on else "skipped", said, scheme)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -109,14 +110,19 @@ class Segmented(Interpreter):
             return lambda inputs: _Bodies(self.contents, Interpreter).run(segment, inputs)
         if first.args[0].kernels:
             kernels, _ = inlined(segment)
-            return lambda inputs: Interpreter(self.contents).run(kernels, _laid_out(segment, inputs))
+            return lambda inputs: Interpreter(self.contents).run(
+                kernels, _laid_out(segment, inputs)
+            )
+
+        alone = _alone(segment)
+        code = replace(self.contents[first.args[0].key], pte=lambda: emit(alone, self.contents))
 
         class OnReference(Interpreter):
             def call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 if step.op != DELEGATE:
                     return super().call(step, args, kwargs)
                 assert backend
-                outputs = backend.run(self.contents[args[0].key], args[1:])
+                outputs = backend.run(code, _laid_out(alone, args[1:]))
                 return [_shaped(out, spec) for out, spec in zip(outputs, step.value, strict=True)]
 
         return lambda inputs: OnReference(self.contents).run(segment, inputs)
@@ -152,6 +158,20 @@ class _Bodies(Interpreter):
         if step.op == DELEGATE:
             return self._inner.run(args[0].body, args[1:])
         return super().call(step, args, kwargs)
+
+
+def _alone(segment: Program) -> Program:
+    """A segment's delegate, with an input for each argument and an output for each result."""
+    call = segment.steps[0]
+    specs = map_leaves(call.args[1:], Ref, lambda ref: segment.inputs[ref.name])
+    specs = map_leaves(specs, Weight, lambda weight: weight.spec)
+    inputs = {f"argument_{position}": spec for position, spec in enumerate(specs)}
+    results = [
+        Step(f"result_{position}", GETITEM, (Ref(call.name), position), {}, spec)
+        for position, spec in enumerate(call.value)
+    ]
+    steps = replace(call, args=(call.args[0], *map(Ref, inputs))), *results
+    return Program(inputs, steps, tuple(Ref(step.name) for step in results), segment.symbols)
 
 
 def _grid(last: Step | None) -> tuple[float, float]:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
 
+from hetq.backends import vgf_emulation as emulation
 from hetq.backends.contract import Backend, DelegateCode, Log, StaticOptions
 
 if TYPE_CHECKING:
@@ -150,10 +151,17 @@ class Vgf(ArmBackend):
     title = "Arm VGF"
     runs_its_own_bytes = False
     quantizes_bodies = False
-    note = (
-        "The .pte needs a Vulkan driver with Arm's ML extensions. "
-        "Accuracy comes from the TOSA that was converted, on Arm's reference model."
-    )
+    note = "The .pte needs a Vulkan driver with Arm's ML extensions."
+    _loaded: tuple[DelegateCode, Any] | None = None
+
+    @classmethod
+    def note_here(cls) -> str:
+        if needed := emulation.missing():
+            return (
+                f"{cls.note} Accuracy comes from the TOSA that was converted, on Arm's reference "
+                f"model. To run the VGF itself, hetq needs {needed}."
+            )
+        return f"{cls.note} Accuracy comes from the VGF itself, on Arm's emulation layer."
 
     @classmethod
     def missing(cls) -> str | None:
@@ -170,3 +178,11 @@ class Vgf(ArmBackend):
         from executorch.backends.arm.vgf import VgfPartitioner
 
         return VgfPartitioner(self.compile_spec())
+
+    def run(self, code: DelegateCode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if code.pte is None or emulation.missing():
+            return super().run(code, inputs)
+        # Loading compiles the shaders, which takes far longer than a run.
+        if self._loaded is None or self._loaded[0] is not code:
+            self._loaded = code, emulation.load(code.pte())
+        return self._loaded[1](inputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -53,6 +53,8 @@ class DelegateCode:
     scratch_specs: Sequence[Any] = ()
     runnable: bytes | None = None
     """What `Log.runnable` held for `processed`."""
+    pte: Callable[[], bytes] | None = None
+    """Given to `Backend.run`: makes a program of this delegate alone, with the same arguments."""
 
 
 @dataclass
@@ -117,6 +119,11 @@ class Backend(ABC):
         """What must be installed before it can be used here, and how."""
         return None
 
+    @classmethod
+    def note_here(cls) -> str:
+        """`note`, with whatever depends on this machine. If it changes, no old result is used."""
+        return cls.note
+
     @abstractmethod
     def quantizer(self) -> Quantizer | None:
         """None leaves the region in float."""
@@ -125,13 +132,26 @@ class Backend(ABC):
     def partitioner(self) -> Partitioner | None:
         """None leaves the region on portable kernels."""
 
+    @property
+    def tuning(self) -> dict[str, Any]:
+        """The options that `adjust` applies, as plain values that a reproducer can hold."""
+        options = self.options
+        symmetric = isinstance(options, StaticOptions) and options.symmetric
+        if not (isinstance(options, ObserverOptions) and (options.observer or symmetric)):
+            return {}
+        return {
+            "observer": options.observer,
+            "percentile": options.percentile,
+            "symmetric": symmetric,
+        }
+
     def adjust(self, spec: QuantizationSpec, constant: bool) -> QuantizationSpec:
         """The spec to use for one that the quantizer gave a weight or an activation."""
-        if constant or not isinstance(self.options, ObserverOptions):
+        if constant or not self.tuning:
             return spec
         from hetq.backends.tuning import tuned
 
-        return tuned(spec, self.options)
+        return tuned(spec, **self.tuning)
 
     def logging_to(self, log: Log) -> AbstractContextManager[Any]:
         """A context, entered while a region is lowered, in which the backend fills `log`.

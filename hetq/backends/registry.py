@@ -137,7 +137,7 @@ def _describe(name: str, source: str) -> BackendInfo:
             kind.schemes,
             kind.Options.model_json_schema(),
             kind.runs_on,
-            kind.note,
+            kind.note_here(),
             missing,
             kind.deployable,
             quantizes=not missing and set(kind.schemes) != {"none"},
@@ -191,5 +191,6 @@ def _version(source: str) -> str:
     file = Path(module.__file__ or "")
     files = sorted(file.parent.glob("*.py")) if module.__package__ else [file]
     text = b"".join(map(Path.read_bytes, files))
+    text += _load(source).note_here().encode()
     versions = [p.dist.version for p in _installed().values() if p.value == source and p.dist]
     return xxhash.xxh3_64_hexdigest(text) + "".join(versions)

@@ -7,8 +7,6 @@ import torch
 from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
-from hetq.backends.contract import ObserverOptions, StaticOptions
-
 
 class PercentileObserver(HistogramObserver):
     """Clips each tail of the histogram at `percentile`."""
@@ -28,19 +26,21 @@ class PercentileObserver(HistogramObserver):
         return plain.calculate_qparams()
 
 
-def tuned(spec: QuantizationSpec, options: ObserverOptions) -> QuantizationSpec:
+def tuned(
+    spec: QuantizationSpec, observer: str | None, percentile: float, symmetric: bool
+) -> QuantizationSpec:
     """Only an activation's static, per-tensor grid has a choice of either."""
     if spec.is_dynamic or spec.qscheme not in (torch.per_tensor_affine, torch.per_tensor_symmetric):
         return spec
-    if isinstance(options, StaticOptions) and options.symmetric:
+    if symmetric:
         spec = replace(spec, qscheme=torch.per_tensor_symmetric)
-    if options.observer:
+    if observer:
         # The least scale is the backend's choice: its fixed-point multipliers depend on it.
         eps = float(spec.observer_or_fake_quant_ctr().eps)
-        observer = {
+        chosen = {
             "min-max": MinMaxObserver.with_args(eps=eps),
             "histogram": HistogramObserver.with_args(eps=eps),
-            "percentile": PercentileObserver.with_args(eps=eps, percentile=options.percentile),
-        }[options.observer]
-        spec = replace(spec, observer_or_fake_quant_ctr=observer)
+            "percentile": PercentileObserver.with_args(eps=eps, percentile=percentile),
+        }[observer]
+        spec = replace(spec, observer_or_fake_quant_ctr=chosen)
     return spec

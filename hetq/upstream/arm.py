@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from ethosu.vela import stats_writer
@@ -58,7 +59,7 @@ def listening(
 
 def _estimate(summary: str) -> Estimate:
     """Vela writes its summary into a folder that ExecuTorch then deletes. Sizes are in KiB."""
-    with open(summary, newline="") as file:
+    with Path(summary).open(newline="") as file:
         [row] = csv.DictReader(file)
 
     def used(area: str) -> int:
