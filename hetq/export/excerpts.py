@@ -41,7 +41,7 @@ def renamed_module(name: str) -> str:
 def own_imports(tree: ast.AST) -> Iterator[Name]:
     """All that the code takes from hetq, in functions too, and as `module.name`."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and _is_own(node.module):
+        if isinstance(node, ast.ImportFrom) and is_own(node.module):
             for alias in node.names:
                 yield from _taken(node.module or "", alias, tree)
 
@@ -50,7 +50,7 @@ def _taken(module: str, alias: ast.alias, user: ast.AST) -> Iterator[Name]:
     yield module, alias.name
     if _file(inner := f"{module}.{alias.name}"):
         for node in ast.walk(user):
-            if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == _bound(alias):
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == bound(alias):
                 yield inner, node.attr
 
 
@@ -80,8 +80,8 @@ class _Module:
             if name not in defined(statement):
                 continue
             self._kept.add(statement)
-            if isinstance(statement, ast.ImportFrom) and _is_own(statement.module):
-                alias = next(each for each in statement.names if _bound(each) == name)
+            if isinstance(statement, ast.ImportFrom) and is_own(statement.module):
+                alias = next(each for each in statement.names if bound(each) == name)
                 yield from _taken(statement.module or "", alias, self._tree)
             elif not isinstance(statement, (ast.Import, ast.ImportFrom)):
                 yield from own_imports(statement)
@@ -93,7 +93,7 @@ class _Module:
         for statement in self._tree.body:
             if isinstance(statement, ast.ImportFrom) and statement in self._kept:
                 narrowed = copy.copy(statement)
-                narrowed.names = [each for each in statement.names if _bound(each) in self._names]
+                narrowed.names = [each for each in statement.names if bound(each) in self._names]
                 parts.append(ast.unparse(narrowed))
             elif statement in self._kept or self._is_for_effect(statement):
                 first = min(
@@ -111,7 +111,7 @@ class _Module:
         """Such as an import that registers kernels, and whose name nothing uses."""
         if not self._kept or not isinstance(statement, ast.Import):
             return False
-        foreign = not any(_is_own(alias.name) for alias in statement.names)
+        foreign = not any(is_own(alias.name) for alias in statement.names)
         names = {node.id for node in ast.walk(self._tree) if isinstance(node, ast.Name)}
         return foreign and names.isdisjoint(defined(statement))
 
@@ -119,7 +119,7 @@ class _Module:
 def defined(statement: ast.stmt) -> set[str]:
     """The names that a top-level statement binds."""
     if isinstance(statement, (ast.Import, ast.ImportFrom)):
-        return set(map(_bound, statement.names))
+        return set(map(bound, statement.names))
     if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
         return {statement.name}
     if isinstance(statement, ast.Assign):
@@ -138,11 +138,11 @@ def _evaluated(node: ast.AST) -> Iterator[str]:
                 yield from (n for n in _evaluated(child) if not annotation or n == "ClassVar")
 
 
-def _bound(alias: ast.alias) -> str:
+def bound(alias: ast.alias) -> str:
     return alias.asname or alias.name.partition(".")[0]
 
 
-def _is_own(module: str | None) -> bool:
+def is_own(module: str | None) -> bool:
     return (module or "").partition(".")[0] == "hetq"
 
 

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import islice
@@ -9,10 +10,10 @@ from itertools import islice
 import torch
 
 from hetq.analysis.situation import Situation
-from hetq.backends import registry
+from hetq.backends import KernelBackend, registry
 from hetq.backends.registry import Adapter
 from hetq.errors import InputError
-from hetq.export.standalone import adapter_source
+from hetq.export.standalone import adapter_source, definitions
 from hetq.export.text import templates
 from hetq.ir.materialize import Materializer
 from hetq.lowering.engine import Engine
@@ -53,16 +54,7 @@ def reproducer(engine: Engine, now: Situation, finding: Finding, work: Work) -> 
     [files] = intact(
         engine.scheduler.run({engine.key("save", units): job}, work, "narrowing"), "saving"
     )
-    backend = adapter.create()
-    runs_on = backend.runs_on if backend.runs_its_own_bytes else None
-    methods = ["folds_weights", "quantizer", "partitioner"]
-    methods += ["run"] if runs_on == "reference" else []
-    files["reproduce.py"] = templates.get_template("reproduce.py.jinja").render(
-        title=backend.name,
-        adapter=adapter_source(adapter, "Target", methods),
-        runs_on=runs_on,
-        quantized=now.model.quantized,
-    )
+    files["reproduce.py"] = stock_flow(adapter, now.model.quantized)
     versions = ", ".join(f"{name} {version(name)}" for name in ("executorch", "torch", "torchao"))
     files["README.txt"] = "\n\n".join(
         [
@@ -77,6 +69,34 @@ def reproducer(engine: Engine, now: Situation, finding: Finding, work: Work) -> 
         for name, content in files.items():
             out.writestr(name, content)
     return archive.getvalue()
+
+
+def stock_flow(adapter: Adapter, quantized: bool) -> str:
+    """A script that lowers the `model.pt2` beside it for this target, and runs it if it can."""
+    kind = adapter.kind
+    runs_on = kind.runs_on if kind.runs_its_own_bytes else None
+    has_passes = issubclass(kind, KernelBackend)
+    methods = ["folds_weights", "quantizer", "adjust"]
+    methods += ["preserved_ops", "passes"] if has_passes else ["partitioner"]
+    methods += ["run"] if runs_on == "reference" and not has_passes else []
+    statements = [
+        *definitions("hetq.lowering.quantize", {"respecify"}),
+        *adapter_source(adapter, "Target", methods),
+    ]
+    return templates.get_template("reproduce.py.jinja").render(
+        title=kind.name,
+        adapter=_joined(statements),
+        runs_on=runs_on,
+        has_passes=has_passes,
+        quantized=quantized,
+    )
+
+
+def _joined(statements: Iterable[str]) -> str:
+    """Each once, with the imports first."""
+    distinct = dict.fromkeys(statements)
+    imports = [text for text in distinct if text.startswith(("import ", "from "))]
+    return "\n\n\n".join(["\n".join(imports), *(text for text in distinct if text not in imports)])
 
 
 def _failure(now: Situation, finding: Finding) -> tuple[tuple[str, ...], Adapter]:
