@@ -10,4 +10,12 @@ from hetq.backends.contract import (
 )
 from hetq.backends.kernels import KernelBackend
 
-__all__ = ["Backend", "BackendOptions", "DelegateCode", "KernelBackend", "Log", "ObserverOptions", "StaticOptions"]
+__all__ = [
+    "Backend",
+    "BackendOptions",
+    "DelegateCode",
+    "KernelBackend",
+    "Log",
+    "ObserverOptions",
+    "StaticOptions",
+]

@@ -131,7 +131,9 @@ def _lower(job: Lower) -> Answer:
     if pinned := materializer.pinned_symbols():
         raise ValueError(f"it fixes the dynamic size {pinned[0]} at the example's value")
 
-    edge = _capture_edge(manager.exported_program(), quantized, contents, log, kernels, key_of(job.key))
+    edge = _capture_edge(
+        manager.exported_program(), quantized, contents, log, kernels, key_of(job.key)
+    )
     kernelless = {step.origin or "": step.op for step in _portable(edge) if not has_kernel(step.op)}
     lowered = Lowered(
         quantized,
@@ -169,7 +171,12 @@ def quantize_region(
 
 
 def _capture_edge(
-    exported: ExportedProgram, quantized: Program, contents: Contents, log: Log, kernels: Mapping[Any, Kernels], key: str
+    exported: ExportedProgram,
+    quantized: Program,
+    contents: Contents,
+    log: Log,
+    kernels: Mapping[Any, Kernels],
+    key: str,
 ) -> Program:
     def compiled(module: Any) -> Compiled:
         code = DelegateCode(

@@ -12,13 +12,12 @@ from executorch.exir.backend.utils import tag_constant_data
 from executorch.exir.lowered_backend_module import get_lowered_submodules
 from torch import fx
 from torch.export import ExportedProgram
-from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
-from torch.fx.passes.operator_support import create_op_support
 
 from hetq.backends import KernelBackend, Log
 from hetq.ir import ops
 from hetq.ir.origin import origins
 from hetq.ir.program import ALLOC, GETITEM
+from hetq.lowering.regions import cut
 
 
 @dataclass(frozen=True)
@@ -34,26 +33,26 @@ class Converted:
 def convert(exported: ExportedProgram, backend: KernelBackend, log: Log) -> Converted:
     config = EdgeCompileConfig(preserve_ops=list(backend.preserved_ops()), _check_ir_validity=False)
     edge = to_edge_transform_and_lower(exported, compile_config=config)
-    module = edge.exported_program().graph_module
-    marked = origins(module.graph)
+    graph = edge.exported_program().graph
+    marked = origins(graph)
     judged = [node for node in marked if not _is_glue(node)]
-    # By the user's op, which is taken whole or not at all.
-    refused = {marked[node]: why for node in reversed(judged) if (why := backend.why_not(node))}
-    runs = _runs(module, {node for node in judged if marked[node] not in refused})
+    refused = {node: why for node in judged if (why := backend.why_not(node))}
+    runs = _runs(graph, set(judged) - refused.keys())
 
     manager = edge.to_backend(_Tagging({node.name: tag for node, tag in runs.items()}))
-    kernels = {}
+    kernels, left = {}, dict[str | None, str]()
     for _, delegate, _ in get_lowered_submodules(manager.exported_program().graph_module):
         alone = EdgeProgramManager(copy.deepcopy(delegate.original_module), compile_config=config)
         kernels[delegate] = alone.transform(backend.passes()).exported_program()
-        refused |= _left_over(kernels[delegate].graph, backend)
+        left |= _left_over(kernels[delegate].graph, backend)
 
     for node in judged:
-        if why := refused.get(marked[node]):
+        # Through the passes a node keeps only the name of the user's op, so that op is blamed.
+        if why := refused.get(node) or left.get(marked[node]):
             log.rejections.append((node, why))
         else:
             node.meta["delegation_tag"] = runs[node]
-    return Converted(module.graph, manager, kernels)
+    return Converted(graph, manager, kernels)
 
 
 def _is_glue(node: fx.Node) -> bool:
@@ -62,23 +61,36 @@ def _is_glue(node: fx.Node) -> bool:
     return ops.name_of(node.target) in (GETITEM, ALLOC) or ops.family_of(node.target) in glue
 
 
-def _runs(module: fx.GraphModule, offered: set[fx.Node]) -> dict[fx.Node, str]:
+def _runs(graph: fx.Graph, offered: set[fx.Node]) -> dict[fx.Node, str]:
     """A tag for each node of each run. A run has its q/dq nodes, which become kernels too."""
-
-    def joins(_: Any, node: fx.Node) -> bool:
-        if node.op != "call_function" or ops.family_of(node.target) == "sym_size":
-            return False
-        if ops.name_of(node.target) == GETITEM:
-            return node.args[0] in offered
-        return node in offered or _is_glue(node)
-
-    groups = CapabilityBasedPartitioner(module, create_op_support(joins), True).propose_partitions()
-    return {
-        node: f"run{group.id}"
-        for group in groups
-        if not offered.isdisjoint(group.nodes)
-        for node in group.nodes
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    # The passes fold an op's q/dq nodes into it, so no cut may come between them.
+    leaders = {node: node for node in calls}
+    for node in calls:
+        family, source = ops.family_of(node.target), next(iter(node.all_input_nodes), node)
+        gives = ops.name_of(node.target) == GETITEM or family in ops.QUANTIZE
+        if (
+            gives
+            and source in leaders
+            and (family not in ops.QUANTIZE or leaders[source] in offered)
+        ):
+            leaders[node] = leaders[source]
+        elif family in ops.DEQUANTIZE and (readers := offered.intersection(node.users)):
+            leaders[node] = min(readers)
+    reads: dict[str, dict[str, None]] = {node.name: {} for node in calls if leaders[node] is node}
+    for node in calls:
+        sources = (leaders[source] for source in node.all_input_nodes if source in leaders)
+        reads[leaders[node].name] |= {s.name: None for s in sources if s is not leaders[node]}
+    joins = {node.name: node in offered or ops.family_of(node.target) in ops.QDQ for node in calls}
+    working = {node.name for node in offered}
+    groups = cut({name: list(sources) for name, sources in reads.items()}, joins)
+    tags = {
+        name: f"run{number}"
+        for number, (_, names) in enumerate(groups)
+        if not working.isdisjoint(names)
+        for name in names
     }
+    return {node: tags[leader.name] for node, leader in leaders.items() if leader.name in tags}
 
 
 def _left_over(graph: fx.Graph, backend: KernelBackend) -> Iterator[tuple[str | None, str]]:

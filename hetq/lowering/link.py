@@ -101,6 +101,8 @@ def executorch_program(
 
 def _handle_of(kernel: Step, body: Program, handles: Sequence[int]) -> int:
     """That of the op which the kernel was made from, if each of the body's ops has its own."""
-    kin = [pair for pair in zip(body.steps, handles, strict=False) if pair[0].origin == kernel.origin]
+    kin = [
+        pair for pair in zip(body.steps, handles, strict=False) if pair[0].origin == kernel.origin
+    ]
     alike = (handle for op, handle in kin if (op.base in ops.QDQ) == (kernel.base in ops.QDQ))
     return next(alike, handles[0])
