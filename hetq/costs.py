@@ -36,6 +36,7 @@ class Span:
     host: Figure | None
     device: Figure | None
     estimate: Estimate | None = None
+    on_cpu: bool = True
 
     def on(self, clock: Clock) -> Figure | None:
         return self.host if clock == "host" else self.device

@@ -30,9 +30,9 @@ class _Unrounded(Interpreter):
     """Clips as quantizing does, but does not round. What differs is the noise to be expected."""
 
     def call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if step.base in ("quantize_per_tensor", "dequantize_per_tensor"):
+        if step.base in ops.QDQ and step.base.endswith(("per_tensor", "per_token")):
             value, scale, zero, low, high = args[:5]
-            if step.base == "quantize_per_tensor":
+            if step.base in ops.QUANTIZE:
                 return (value / scale + zero).clamp(low, high)
             return ((value.float() - zero) * scale).float()
         return super().call(step, args, kwargs)

@@ -86,6 +86,8 @@ class Backend(ABC):
     """A description for each quantization scheme's name. The first is the default."""
     activations: ClassVar[Mapping[str, str]] = {}
     """The integer type of each scheme whose activations are statically quantized."""
+    dynamic_schemes: ClassVar[Mapping[str, str]] = {}
+    """For a static scheme, one with its weights that quantizes activations at run time."""
     Options: ClassVar[type[BackendOptions]] = BackendOptions
     runs_on: ClassVar[Literal["runtime", "reference"] | None] = None
     """How the host runs a delegate: in ExecuTorch's runtime, through `run`, or not at all."""
@@ -103,6 +105,10 @@ class Backend(ABC):
     """Whether its quantizer is to see the bodies of `cond` and `while_loop` too."""
     takes_moves_alone: ClassVar[bool] = True
     """Whether it makes a delegate of ops that only reshape."""
+    scales_rows: ClassVar[bool] = False
+    """Whether run-time quantization gives each row of a linear layer's input its own scale."""
+    on_cpu: ClassVar[bool] = False
+    """Whether it runs on the device's CPU: the plan's figures for that apply, and no transfers."""
     folds_weights: ClassVar[bool] = True
     """Whether it wants weights as integers: `fold_quantize` of `convert_pt2e`."""
     overhead: ClassVar[float] = 0

@@ -37,6 +37,7 @@ class CortexM(KernelBackend):
     Options = CortexMOptions
     library = "executorch.backends.cortex_m.ops.operators"
     runs_on = "reference"
+    on_cpu = True
     takes_moves_alone = False
     note = (
         "The .pte needs a runtime with ExecuTorch's Cortex-M kernels, which this host's lacks. "

@@ -34,6 +34,7 @@ class OpenVino(Backend):
     passes_integers = False
     Options = OpenVinoOptions
     runs_on = "runtime"
+    on_cpu = True
     takes_float = True
     folds_weights = False
     note = "It compiles for this host's CPU."

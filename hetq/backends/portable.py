@@ -8,6 +8,7 @@ class Portable(Backend):
     title = "Portable kernels"
     schemes = {"none": "Float"}
     runs_on = "runtime"
+    on_cpu = True
     note = "Runs nearly every op, slowly."
     takes_float = True
 

@@ -32,9 +32,12 @@ class Xnnpack(Backend):
     }
     Options = XnnpackOptions
     activations = {"int8": "int8"}
+    dynamic_schemes = {"int8": "int8-dynamic"}
     runs_on = "runtime"
     takes_float = True
     takes_any_grid = True
+    scales_rows = True
+    on_cpu = True
 
     def quantizer(self) -> Any:
         if self.scheme == "none":

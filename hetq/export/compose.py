@@ -14,7 +14,7 @@ from hetq.export.compose_quantizers import ScopedQuantizer
 from hetq.ir import ops
 from hetq.ir.program import Program
 from hetq.lowering.calibration import Stats
-from hetq.lowering.guards.ranges import narrow_averages
+from hetq.lowering.quantize import Hazards
 
 
 class ComposedQuantizer(ComposableQuantizer):
@@ -45,7 +45,7 @@ def compose(now: Situation, source: Program, stats: Mapping[str, Stats]) -> Comp
             source,
             region := model.region(part.region.units),
             {step.origin or "" for unit in part.region.spared for step in model.steps[unit]},
-            narrow_averages(region, stats),
+            Hazards.of(region, stats),
         )
         for part in parts
     ]

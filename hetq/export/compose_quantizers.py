@@ -28,7 +28,7 @@ from hetq.errors import InputError
 from hetq.ir import ops
 from hetq.ir.origin import mark, origins
 from hetq.ir.program import Program
-from hetq.lowering.quantize import RegionQuantizer, respecify
+from hetq.lowering.quantize import Hazards, RegionQuantizer, respecify
 from hetq.upstream.pt2e import fold_batch_norms, preparing_for_qat
 
 # Keys of `custom`, the only metadata that exporting a module again keeps.
@@ -45,13 +45,13 @@ class ScopedQuantizer(Quantizer):
         source: Program,
         region: Program,
         spared: Collection[str],
-        narrow: Collection[str],
+        hazards: Hazards,
     ) -> None:
         self._adapter = adapter
         self._exported = {step.name: source.by_name[step.name].op for step in region.steps}
         self._steps = region.by_name
         self._spared = spared
-        self._narrow = narrow
+        self._hazards = hazards
         self._annotations: dict[fx.Node, QuantizationAnnotation] = {}
 
     def transform_for_annotation(self, model: fx.GraphModule) -> fx.GraphModule:
@@ -91,7 +91,7 @@ class ScopedQuantizer(Quantizer):
         backend = self._adapter.create()
         if (inner := backend.quantizer()) is None:
             return alone
-        quantizer = RegionQuantizer(backend, inner, self._spared, self._narrow)
+        quantizer = RegionQuantizer(backend, inner, self._spared, self._hazards)
         qat = preparing_for_qat()
         if quantizer.rewrite(alone) and not qat:
             fold_batch_norms(alone)

@@ -22,12 +22,12 @@ from hetq.ir.tensors import Contents
 from hetq.lowering import observers
 from hetq.lowering.cache import key_of
 from hetq.lowering.calibration import call_order
-from hetq.lowering.guards.ranges import narrow_averages
 from hetq.lowering.jobs import Lower
 from hetq.lowering.kernels import convert
 from hetq.lowering.model import FloatModel
 from hetq.lowering.ports import adopt_grids, integer_name, output_names, with_handoff
-from hetq.lowering.quantize import quantize
+from hetq.lowering.quantize import Hazards, quantize
+from hetq.lowering.rows import as_it_runs
 from hetq.lowering.runtime import has_kernel
 from hetq.lowering.snapshot import float_values
 from hetq.lowering.values import Answer, Cause, Lowered, Rejection, Verdicts
@@ -132,11 +132,11 @@ def _lower(job: Lower) -> Answer:
         raise ValueError(f"it fixes the dynamic size {pinned[0]} at the example's value")
 
     edge = _capture_edge(
-        manager.exported_program(), quantized, contents, log, kernels, key_of(job.key)
+        manager.exported_program(), quantized, contents, backend, log, kernels, key_of(job.key)
     )
     kernelless = {step.origin or "": step.op for step in _portable(edge) if not has_kernel(step.op)}
     lowered = Lowered(
-        quantized,
+        as_it_runs(quantized, backend),
         edge,
         output_names(source.returned, region.handoff),
         _delegates(edge, model, region.units, verdicts),
@@ -156,7 +156,7 @@ def quantize_region(
         return source, {}
     spared = {step.origin or "" for unit in job.region.spared for step in model.steps[unit]}
     if job.calibration is None:
-        return quantize(source, contents, backend, spared, (), observers.calibrate_blindly)
+        return quantize(source, contents, backend, spared, Hazards(), observers.calibrate_blindly)
     samples, stats = job.calibration
 
     def inputs() -> Iterator[list[Any]]:
@@ -167,13 +167,14 @@ def quantize_region(
         observers.calibrate(prepared, source, stats, inputs)
         adopt_grids(prepared, source, job.region.handoff)
 
-    return quantize(source, contents, backend, spared, narrow_averages(source, stats), calibrate)
+    return quantize(source, contents, backend, spared, Hazards.of(source, stats), calibrate)
 
 
 def _capture_edge(
     exported: ExportedProgram,
     quantized: Program,
     contents: Contents,
+    backend: Backend,
     log: Log,
     kernels: Mapping[Any, Kernels],
     key: str,
@@ -187,7 +188,7 @@ def _capture_edge(
             module.scratch_specs,
             log.runnable.get(bytes(module.processed_bytes)),
         )
-        body = Capture(contents).exported(module.original_module)
+        body = as_it_runs(Capture(contents).exported(module.original_module), backend)
         contents.added[name := f"{key}/{len(contents.added)}"] = code
         weights = code.named_data.buffers if code.named_data else ()
         size = len(code.processed) + sum(map(len, weights))

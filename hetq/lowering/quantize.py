@@ -1,7 +1,7 @@
 """Quantizing one region with its backend's own quantizer."""
 
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,25 +18,38 @@ from hetq.ir.origin import origin_of, origins
 from hetq.ir.program import Program, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.lowering.bodies import convert_with_bodies, prepare_bodies
+from hetq.lowering.calibration import Stats
+from hetq.lowering.guards.ranges import narrow_averages, swamped_linears
 from hetq.lowering.observers import varying_nodes
 from hetq.lowering.worker import checkpoint
 
 aten = torch.ops.aten
 
 
-class RegionQuantizer(Quantizer):
-    """A backend's quantizer, with the target's options, but for the ops that must stay in float.
+@dataclass(frozen=True)
+class Hazards:
+    """The ops whose values call for more care than their quantizer takes."""
 
-    The ops in `narrow` have outputs that are too small for their inputs' scale.
-    """
+    narrow: Collection[str] = ()
+    """Averages whose outputs are too small for their inputs' scale."""
+    swamped: Collection[str] = ()
+    """Linear layers whose outputs have a few huge values."""
+
+    @staticmethod
+    def of(region: Program, stats: Mapping[str, Stats]) -> "Hazards":
+        return Hazards(narrow_averages(region, stats), swamped_linears(region, stats))
+
+
+class RegionQuantizer(Quantizer):
+    """A backend's quantizer, with the target's options, but for the ops that must stay in float."""
 
     def __init__(
-        self, backend: Backend, inner: Quantizer, spared: Collection[str], narrow: Collection[str]
+        self, backend: Backend, inner: Quantizer, spared: Collection[str], hazards: Hazards
     ) -> None:
         self._backend = backend
         self._inner = inner
         self._spared = spared
-        self._narrow = narrow
+        self._hazards = hazards
         self.repairs: dict[str, str] = {}
         self._top: fx.GraphModule | None = None
 
@@ -45,7 +58,7 @@ class RegionQuantizer(Quantizer):
         for node in module.graph.nodes:
             # A pool works on its input's grid. A mean may have a grid of its own.
             pools = node.target == aten.adaptive_avg_pool2d.default and node.args[1] == [1, 1]
-            if pools and origin_of(node) in self._narrow:
+            if pools and origin_of(node) in self._hazards.narrow:
                 node.target, node.args = aten.mean.dim, (node.args[0], [-1, -2], True)
         return {origin_of(node) or "": what for node, what in self._backend.rewrite(module)}
 
@@ -62,7 +75,11 @@ class RegionQuantizer(Quantizer):
             for node, origin in marked.items():
                 spec = getattr(node.meta.get(Q_ANNOTATION_KEY), "output_qspec", None)
                 averages = "mean" in str(node.target) or "avg" in str(node.target)
-                if origin in self._narrow and averages and isinstance(spec, SharedQuantizationSpec):
+                if (
+                    origin in self._hazards.narrow
+                    and averages
+                    and isinstance(spec, SharedQuantizationSpec)
+                ):
                     self.repairs[origin or ""] = (
                         "it is kept in float: its quantizer would reuse its input's scale, "
                         "which is far too coarse for an average"
@@ -70,7 +87,22 @@ class RegionQuantizer(Quantizer):
             spared = {*self._spared, *self.repairs}
             _unannotate(model.graph, {node for node, origin in marked.items() if origin in spared})
             respecify(model.graph, self._backend.adjust)
+            swamped = {*self._hazards.swamped}.intersection(self._spared)
+            self._quantize_at_run_time(model, {n: o for n, o in marked.items() if o in swamped})
         return model
+
+    def _quantize_at_run_time(self, model: fx.GraphModule, ops: Mapping[fx.Node, Any]) -> None:
+        """So these ops keep their integer weights and kernels, while their outputs are float."""
+        backend = self._backend
+        if not ops or not (scheme := backend.dynamic_schemes.get(backend.scheme)):
+            return
+        others = [n for n in model.graph.nodes if Q_ANNOTATION_KEY not in n.meta and n not in ops]
+        quantizer: Any = type(backend)(backend.options, scheme).quantizer()
+        quantizer.annotate(model)
+        for node in others:
+            node.meta.pop(Q_ANNOTATION_KEY, None)
+        what = "its output stays in float, but its weights are quantized, and its input at run time"
+        self.repairs |= dict.fromkeys(ops.values(), what)
 
     def validate(self, model: fx.GraphModule) -> None:
         if model is self._top:
@@ -121,7 +153,7 @@ def quantize(
     contents: Contents,
     backend: Backend,
     spared: Collection[str],
-    narrow: Collection[str],
+    hazards: Hazards,
     calibrate: Callable[[fx.GraphModule], None],
 ) -> tuple[Program, dict[str, str]]:
     """The region with q/dq steps, and what was repaired, by op."""
@@ -129,7 +161,7 @@ def quantize(
     if quantizer is None:
         return region, {}
     module = Materializer(region, contents).module()
-    sparing = RegionQuantizer(backend, quantizer, spared, narrow)
+    sparing = RegionQuantizer(backend, quantizer, spared, hazards)
     rewrites = sparing.rewrite(module)
     prepared = prepare_pt2e(module, sparing)
     bodies = prepare_bodies(prepared, quantizer, spared) if backend.quantizes_bodies else []

@@ -89,12 +89,14 @@ def _traced(engine: Engine, linked: Situation, trace: Trace, work: Work) -> list
 def unknowns(spans: Iterable[Span]) -> Iterator[str]:
     """What has no figure on the device, and how to give it one."""
     missing = [span for span in spans if span.device is None]
-    if any(span.host for span in missing):
+    if any(span.host and span.on_cpu for span in missing):
         yield (
             "The plan does not say what the device's CPU costs, so work on the CPU is known only "
             "on this host. Give device.cpu or device.cpu_times_host."
         )
-    delegates = (span for span in missing if span.kind == "delegate" and not span.host)
+    delegates = (
+        span for span in missing if span.kind == "delegate" and not (span.host and span.on_cpu)
+    )
     for target in dict.fromkeys(span.target for span in delegates):
         yield f"Nothing tells what {target} costs. Give it a speed in the plan, or load an ETDump."
     if any(span.kind == "transfer" for span in missing):

@@ -24,10 +24,6 @@ def speed_of(plan: Plan, target: str, on_cpu: bool) -> Speed | None:
     return own or (plan.device.cpu if on_cpu else None)
 
 
-def on_cpu(part: Part) -> bool:
-    return part.region.adapter.kind.runs_on == "runtime"
-
-
 @dataclass(frozen=True)
 class Pricing:
     """`host` and `traced` have the seconds of the part's steps, here and on the device."""
@@ -46,7 +42,7 @@ class Pricing:
         for step in edge.steps:
             if step.op == DELEGATE:
                 # A delegate's time on the device has its transfers in it.
-                moves = not on_cpu(self.part) and self.traced is None
+                moves = not self.part.region.adapter.kind.on_cpu and self.traced is None
                 results = [user.name for user in edge.users[step.name]]
                 yield from self._transfers(edge, step.reads if moves else (), ends)
                 yield self._delegate(step, lowered.delegates[step.name])
@@ -83,9 +79,10 @@ class Pricing:
                 expected = Figure(estimate.seconds, f"estimated by {estimate.by}")
             elif (seconds := self.part.region.adapter.create().cost(loads)) is not None:
                 expected = Figure(seconds, f"estimated by {self.part.region.adapter.kind.title}")
-        host, device = self._figures(step, target, loads, on_cpu(self.part), expected)
+        cpu = self.part.region.adapter.kind.on_cpu
+        figures = self._figures(step, target, loads, cpu, expected)
         nbytes = sum(load.nbytes for load in loads)
-        return Span("delegate", self.number, target, units, None, nbytes, host, device, estimate)
+        return Span("delegate", self.number, target, units, None, nbytes, *figures, estimate, cpu)
 
     def _portable(self, edge: Program, step: Step, end: str | None) -> Span:
         load = _load(edge, step, fused=False)

@@ -15,6 +15,7 @@ from hetq.ir.program import Program, Ref, Step
 from hetq.ir.tensors import Contents
 from hetq.lowering.engine import Engine
 from hetq.lowering.jobs import Lower
+from hetq.lowering.rows import as_it_runs
 from hetq.lowering.scheduler import Work, intact
 from hetq.lowering.snapshot import Snapshot, Stash, float_values
 from hetq.lowering.worker import checkpoint
@@ -49,7 +50,7 @@ class Quantize:
             source, backend = snapshot.model.region(job.region.units), job.region.adapter.create()
             with shortcuts(checkpoint):
                 program, _ = quantize_region(job, source, contents, backend)
-            programs.append((program, source.returned))
+            programs.append((as_it_runs(program, backend), source.returned))
         return Piece(tuple(programs), (pickle.dumps(contents.added, pickle.HIGHEST_PROTOCOL),))
 
 

@@ -10,10 +10,11 @@ import numpy as np
 from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
 
 from hetq.analysis.cost import time_on_host
-from hetq.analysis.cost.spans import Pricing, on_cpu, speed_of
+from hetq.analysis.cost.spans import Pricing, speed_of
 from hetq.analysis.cost.timing import Times
 from hetq.analysis.search.blocks import Units
 from hetq.analysis.search.survey import Choice, Lowering, lower_each
+from hetq.backends import registry
 from hetq.costs import Span
 from hetq.errors import InputError
 from hetq.files import write_output
@@ -87,7 +88,7 @@ class Stopwatch:
             raise InputError(f"{file} is not a file of timings that hetq wrote.") from None
 
     def times(self, plan: Plan, parts: Sequence[Part], work: Work) -> list[Times]:
-        if plan.device.cpu:
+        if not _needs_timing(plan):
             return [{} for _ in parts]  # everything that could be timed has a figure already
         keys = list(map(self._key, parts))
         if due := {k: part for k, part in zip(keys, parts, strict=True) if k not in self._known}:
@@ -111,7 +112,7 @@ def prices(
 ) -> Prices:
     model = engine.model
     traffic = _traffic(model, blocks)
-    pairs = [] if plan.device.cpu else list(_telling_pairs(model, blocks, choices, traffic))
+    pairs = list(_telling_pairs(model, blocks, choices, traffic)) if _needs_timing(plan) else []
     joined = lower_each(engine, plan, ((blocks[n] + blocks[n + 1], t) for n, t in pairs), work)
     lowerings = list(dict.fromkeys([*choices.values(), *joined.values()]))
     times = iter(stopwatch.times(plan, [p for each in lowerings for p in each.parts], work))
@@ -140,7 +141,7 @@ def prices(
         saved = leaving * before.leaving(kinds) + entering * after.entering(kinds)
         saved += nbytes * per_byte.get(after.first.target, 0)
         if first[0] + 1 == second[0]:
-            speed = speed_of(plan, after.first.target, on_cpu(after.first))
+            speed = speed_of(plan, after.first.target, after.first.region.adapter.kind.on_cpu)
             saved[DEVICE] += speed.call_us / 1e6 if speed else 0
             saved[DELEGATES] += 1
             saved[HOST] += _DOUBT * min(alone[first][HOST], alone[second][HOST])
@@ -169,6 +170,12 @@ def prices(
         if (price := saving(first, second, per_byte)).any()
     }
     return Prices(alone, saved, {choice: spans[each] for choice, each in choices.items()})
+
+
+def _needs_timing(plan: Plan) -> bool:
+    kinds = {name: adapter.kind for name, adapter in registry.adapters(plan).items()}
+    here = (name for name, kind in kinds.items() if kind.runs_on == "runtime")
+    return not (plan.device.cpu and all(speed_of(plan, n, kinds[n].on_cpu) for n in here))
 
 
 def _most_saved(first: Price, second: Price) -> Price:
@@ -239,7 +246,10 @@ def _telling_pairs(
     work = [sum(macs(model.program, s) for u in units for s in model.steps[u]) for units in blocks]
     found = defaultdict(list)
     for (number, target), lowering in choices.items():
-        timed = any(part.target == target and on_cpu(part) for part in lowering.parts)
+        timed = any(
+            p.target == target and p.region.adapter.kind.runs_on == "runtime"
+            for p in lowering.parts
+        )
         if timed and (number + 1, target) in choices and (number, number + 1) in traffic:
             found[target].append(number)
     for target, numbers in found.items():

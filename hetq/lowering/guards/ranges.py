@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
+import torch
+
 from hetq.ir import ops
 from hetq.ir.program import Program, Step
 from hetq.lowering.calibration import Stats
@@ -13,6 +15,7 @@ _SPREAD = 90
 """With a range this many times the median magnitude, 8 bits give a typical value under 20 dB."""
 _HEAVY_SPREAD = 300
 """A product in float costs much more than a sum does, so it has to be worse."""
+_SENTINEL = 1e4
 _OUTLIER = 12
 """Times the RMS. Squared, as in a norm, it leaves typical values two of 256 levels."""
 
@@ -50,6 +53,18 @@ def residuals(model: FloatModel, stats: Mapping[str, Stats]) -> dict[str, str]:
         for step in program.steps
         if swamped(step.name)
         or (step.name in stream and step.base not in ops.HEAVY and any(map(swamped, step.reads)))
+    }
+
+
+def swamped_linears(region: Program, stats: Mapping[str, Stats]) -> set[str]:
+    """Those whose output no static 8-bit grid can hold, although their weights are ordinary."""
+    return {
+        step.origin or step.name
+        for step in region.steps
+        if step.base == "linear" and {step.name, *step.reads} <= stats.keys()
+        if len(step.reads) == 1 and step.value.dtype == torch.float32
+        if stats[step.name].spread > _HEAVY_SPREAD
+        if not (seen := stats[step.reads[0]]).unbounded and seen.high - seen.low < _SENTINEL
     }
 
 
