@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hetq.errors import HetqError, InputError, Superseded
+from hetq.lazy import lazy_names
 
 if TYPE_CHECKING:
     from hetq.plan import Plan
@@ -22,9 +22,4 @@ _LAZY = {
     "compose": "hetq.project",
     "open": "hetq.project",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'hetq' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+__getattr__ = lazy_names(__name__, _LAZY)

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import networkx as nx
+if TYPE_CHECKING:
+    import networkx as nx
 
 Stage = Literal["aten", "quantized", "edge"]
 NodeKind = Literal["input", "op", "quantize", "dequantize", "output"]
@@ -107,7 +108,9 @@ class Graph:
         return {path: frozenset(members[path]) for path in sorted(members)}
 
     @cached_property
-    def dag(self) -> nx.DiGraph:
+    def dag(self) -> "nx.DiGraph":
+        import networkx as nx  # slow to import, and the first picture does without it
+
         dag = nx.DiGraph()
         dag.add_nodes_from(self.nodes)
         dag.add_edges_from((src, node.name) for node in self.nodes.values() for src in node.inputs)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Set
 from time import monotonic
 
-import networkx as nx
 import regex
 
 from hetq.errors import InputError
@@ -19,11 +18,11 @@ _FIELDS: Mapping[str, Callable[[Node], str]] = {
 
 
 def downstream(tree: Hierarchy, names: Set[str]) -> set[str]:
-    return _reachable(tree.graph.dag, names)
+    return _reachable(tree.graph, names, backwards=False)
 
 
 def upstream(tree: Hierarchy, names: Set[str]) -> set[str]:
-    return _reachable(tree.graph.dag.reverse(copy=False), names)
+    return _reachable(tree.graph, names, backwards=True)
 
 
 def between(tree: Hierarchy, names: Set[str]) -> set[str]:
@@ -83,5 +82,8 @@ def search(graph: Graph, query: str) -> list[str]:
     return [name for name, node in graph.nodes.items() if any(f(node) in hits for f in fields)]
 
 
-def _reachable(dag: nx.DiGraph, names: Iterable[str]) -> set[str]:
+def _reachable(graph: Graph, names: Iterable[str], *, backwards: bool) -> set[str]:
+    import networkx as nx  # slow to import, and the first picture does without it
+
+    dag = graph.dag.reverse(copy=False) if backwards else graph.dag
     return {name for layer in nx.bfs_layers(dag, list(names)) for name in layer}

@@ -13,9 +13,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from hetq.errors import InputError
-from hetq.inputs.archives import load_tensors, open_archive, reading
+from hetq.inputs.archives import open_archive, reading
 from hetq.inputs.items import Item, from_columns, from_iterable
 from hetq.inputs.signature import Signature
+from hetq.inputs.tensor_files import load_tensors
 
 SUFFIXES = (".npz", ".npy", ".pt", ".pth", ".safetensors")
 

@@ -1,13 +1,13 @@
 """Opening a model's file, or saying what it is if it is not a `.pt2`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
 from hetq.errors import InputError
 from hetq.inputs.archives import open_archive, reading, require_path
-from hetq.inputs.programs import from_program
 from hetq.inputs.pt2 import SAVE_AGAIN, Pt2
-from hetq.inputs.values import Model
 
 _EXPORT = (
     "Bring the PyTorch module instead: save it with "
@@ -37,7 +37,9 @@ _BY_MAGIC = {
 }
 
 
-def open_model_file(path: Path) -> Model:
+@contextmanager
+def open_pt2(path: Path) -> Iterator[Pt2]:
+    """Whatever goes wrong while it is open is reported as a fault of the file."""
     require_path(path)
     if path.is_dir():
         raise InputError(
@@ -54,12 +56,7 @@ def open_model_file(path: Path) -> Model:
         if marker is None:
             found = (v for end, v in _BY_MEMBER.items() if any(m.endswith(end) for m in members))
             _refuse(path, next(found, None))
-        pt2 = Pt2(path, archive, marker.removesuffix("archive_format"))
-        program = pt2.program()
-        model = from_program(program, path.stem, pt2.example)
-    if model.example is not None:
-        program.example_inputs = program.call_spec.in_spec.unflatten(model.example)
-    return model
+        yield Pt2(path, archive, marker.removesuffix("archive_format"))
 
 
 def _refuse(path: Path, kind: str | None) -> NoReturn:

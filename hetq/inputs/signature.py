@@ -16,8 +16,8 @@ from torch.utils import _pytree as pytree
 from hetq.errors import InputError, nearest
 from hetq.inputs.limits import MAX_UNPACKED_BYTES, check_bytes
 from hetq.inputs.values import Sample
-from hetq.upstream.pt2_trust import field_names
-from hetq.upstream.pt2_values import solve_axis
+from hetq.upstream.pt2_lookup import field_names
+from hetq.upstream.pt2_sizes import solve_axis
 
 
 @dataclass(frozen=True)

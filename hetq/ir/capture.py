@@ -1,27 +1,23 @@
 """FX graphs to programs."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import lru_cache
 from operator import attrgetter
-from pathlib import PureWindowsPath
 from typing import Any
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from hetq.graph.model import ModuleCall, QParams
 from hetq.ir import ops
 from hetq.ir.origin import origins
 from hetq.ir.program import Program, Ref, Spec, Step, Symbol, Weight, map_leaves
+from hetq.ir.provenance import scope_of, source_of
+from hetq.ir.qparams import qparams_of
 from hetq.ir.tensors import Contents
 from hetq.upstream.shapes import example_size
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_LIBRARY = re.compile(r"(^|[\\/])torch[\\/](nn|fx|_\w+|export|utils|functional)|^<")
 
 
 def lifted_tensors(exported: ExportedProgram) -> dict[str, tuple[str, torch.Tensor]]:
@@ -110,15 +106,20 @@ class Capture:
             kwargs,
             self._value(node.meta["val"]) if "val" in node.meta else self._of_qdq(node),
             origin,
-            _scope(tuple((node.meta.get("nn_module_stack") or {}).items()))
+            scope_of(tuple((node.meta.get("nn_module_stack") or {}).items()))
             if self._original
             else (),
-            _source(node.meta.get("stack_trace") or "") if self._original else None,
+            source_of(node.meta.get("stack_trace") or "") if self._original else None,
             # Rebuilt as plain dicts, which a process without the backend can unpickle.
             custom=map_leaves(node.meta.get("custom"), (), repr),
             parameters=ops.parameters_of(node.target),
         )
-        return replace(step, qparams=self._qparams(step)) if step.base in ops.QDQ else step
+        if step.base in ops.QDQ:
+            return replace(step, qparams=qparams_of(step, self._elements))
+        return step
+
+    def _elements(self, weight: Weight) -> Any:
+        return self._contents[weight.key].flatten().tolist()
 
     def _of_qdq(self, node: fx.Node) -> Spec | None:
         """Converting adds q/dq nodes without values."""
@@ -147,26 +148,6 @@ class Capture:
             return int(expr) if expr.is_Integer else expr
         return value
 
-    def _qparams(self, step: Step) -> QParams | None:
-        given = step.arguments
-
-        def numbers(*names: str) -> tuple[Any, ...]:
-            value = next((given[name] for name in names if name in given), None)
-            if isinstance(value, Weight):
-                return tuple(self._contents[value.key].flatten().tolist())
-            return () if value is None or isinstance(value, Ref) else (value,)
-
-        dtype = given.get("dtype") or given.get("input_dtype") or given["output_dtype"]
-        scales = numbers("scale", "scales")
-        return QParams(
-            str(dtype).removeprefix("torch."),
-            scales,
-            numbers("zero_point", "zero_points") or (0,) * len(scales),
-            given.get("quant_min", torch.iinfo(dtype).min),
-            given.get("quant_max", torch.iinfo(dtype).max),
-            given.get("axis", 0 if len(scales) > 1 else None),
-        )
-
 
 def _channels_last(tensor: torch.Tensor) -> bool:
     """With one channel or one pixel a tensor is both; the runtime then takes it as contiguous."""
@@ -179,23 +160,3 @@ def _channels_last(tensor: torch.Tensor) -> bool:
     if None in shape or shape[1] == 1 or shape[2] * shape[3] == 1:
         return False
     return stride[1] == 1 and stride[3] == shape[1] and stride[2] == shape[1] * shape[3]
-
-
-@lru_cache(maxsize=4096)
-def _scope(stack: tuple[tuple[str, tuple[str, Any]], ...]) -> tuple[ModuleCall, ...]:
-    calls = []
-    for key, (path, kind) in stack:
-        path = path.removeprefix("L['self']").lstrip(".")
-        if path and "_empty_nn_module_stack" not in path:
-            count = key.rpartition("@")[2]
-            name = getattr(kind, "__name__", str(kind)).rpartition(".")[2]
-            calls.append(ModuleCall(path, name, int(count) if count.isdigit() else 0))
-    return tuple(calls)
-
-
-@lru_cache(maxsize=4096)
-def _source(trace: str) -> str | None:
-    """The innermost frame that is not torch's own, or else the innermost."""
-    frames = _FRAME.findall(trace)
-    frames = [frame for frame in frames if not _LIBRARY.search(frame[0])] or frames
-    return f"{PureWindowsPath(frames[-1][0]).name}:{frames[-1][1]}" if frames else None

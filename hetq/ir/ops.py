@@ -1,12 +1,11 @@
-"""Operators by name, and the families of them that hetq reasons about."""
+"""Operators by name, and the families of them that hetq reasons about.
 
-import math
-import operator
+The families serve to describe a saved program, which does not wait for torch to be imported.
+"""
+
 from functools import cache, reduce
 from importlib import import_module
 from typing import Any
-
-import torch
 
 from hetq.errors import InputError
 
@@ -35,7 +34,7 @@ REORDERS = RESHAPES | {"permute", "transpose", "t", "movedim"}
 MOVES = REORDERS | {"expand", "slice", "select", "split", "split_with_sizes", "chunk", "getitem"}
 """The output holds some of the input's values."""
 
-_PYTHON_MODULES = {"operator": operator, "math": math, "torch": torch}
+_PYTHON_MODULES = ("operator", "math", "torch")
 
 
 def family(base: str) -> str:
@@ -50,6 +49,8 @@ def family_of(target: Any) -> str:
 
 @cache
 def name_of(target: Any) -> str:
+    import torch
+
     if isinstance(target, torch._ops.OpOverload):
         return str(target)
     if isinstance(target, torch._ops.HigherOrderOperator):
@@ -57,8 +58,8 @@ def name_of(target: Any) -> str:
     if hasattr(target, "to_out_variant"):
         return f"edge.{target._op}"
     name = getattr(target, "__name__", "")
-    for prefix, module in _PYTHON_MODULES.items():
-        if getattr(module, name, None) is target:
+    for prefix in _PYTHON_MODULES:
+        if getattr(import_module(prefix), name, None) is target:
             return f"{prefix}.{name}"
     if target is round:
         return "builtins.round"
@@ -67,6 +68,8 @@ def name_of(target: Any) -> str:
 
 @cache
 def resolve(name: str) -> Any:
+    import torch
+
     prefix, *path = name.split(".")
     if prefix == "edge":
         return reduce(getattr, path, import_module("executorch.exir.dialects._ops").ops.edge)

@@ -6,12 +6,14 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
-
-import sympy
-import torch
+from typing import TYPE_CHECKING, Any
 
 from hetq.graph.model import ModuleCall, QParams
+
+# A saved program is described before either is imported.
+if TYPE_CHECKING:
+    import sympy
+    import torch
 
 GETITEM = "operator.getitem"
 DELEGATE = "higher_order.executorch_call_delegate"
@@ -173,6 +175,8 @@ class Program:
         """A size at the example's shapes. A size that depends on the data counts as 1."""
         if isinstance(extent, int):
             return extent
+        import sympy
+
         examples = {
             s: self.symbols[s].example if s in self.symbols else 1 for s in extent.free_symbols
         }

@@ -11,22 +11,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._export.serde.schema import SCHEMA_VERSION
 from torch._export.verifier import load_verifier
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as specs
 from torch.export.graph_signature import InputKind, OutputKind
 
-from hetq.upstream.pt2_graph import Json, literal, read_graph, value_name
-from hetq.upstream.pt2_trust import NeedsCode, attribute_path, identifier, inert, read_tree
+from hetq.upstream.pt2_graph import literal, read_graph
+from hetq.upstream.pt2_lookup import read_tree
+from hetq.upstream.pt2_trust import NeedsCode, attribute_path, identifier, inert
 from hetq.upstream.pt2_values import DTYPES, Values
+from hetq.upstream.pt2_walk import STATE, Json, value_name, written_path
 
-READABLE_SCHEMA = SCHEMA_VERSION[0]
-
-_STATE = {
-    "parameter": (InputKind.PARAMETER, "parameter_name"),
-    "buffer": (InputKind.BUFFER, "buffer_name"),
-    "tensor_constant": (InputKind.CONSTANT_TENSOR, "tensor_constant_name"),
+_ROLES = {
+    "parameter": InputKind.PARAMETER,
+    "buffer": InputKind.BUFFER,
+    "tensor_constant": InputKind.CONSTANT_TENSOR,
 }
 _NAMED_ARGUMENTS: dict[str, Any] = {
     "as_tensor": specs.TensorArgument,
@@ -79,8 +78,8 @@ def read_program(
 
 def _input_spec(entry: Json) -> specs.InputSpec:
     ((kind, content),) = entry.items()
-    if kind in _STATE:
-        role, key = _STATE[kind]
+    if kind in STATE:
+        role, key = _ROLES[kind], STATE[kind]
         argument = specs.TensorArgument(content["arg"]["name"])
         return specs.InputSpec(role, argument, content[key], content.get("persistent"))
     if kind == "user_input":
@@ -99,8 +98,8 @@ def _output_spec(entry: Json) -> specs.OutputSpec:
     if role == OutputKind.USER_OUTPUT:
         return specs.OutputSpec(role, _argument(content["arg"]), None)
     argument = specs.TokenArgument if role == OutputKind.TOKEN else specs.TensorArgument
-    target = next((attribute_path(v) for k, v in content.items() if k.endswith("_name")), None)
-    return specs.OutputSpec(role, argument(content["arg"]["name"]), target)
+    path = written_path(content)
+    return specs.OutputSpec(role, argument(content["arg"]["name"]), path and attribute_path(path))
 
 
 def _argument(entry: Json) -> Any:

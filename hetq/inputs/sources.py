@@ -1,0 +1,52 @@
+"""What the name of a model stands for. It imports no torch."""
+
+import os
+import re
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
+
+from hetq.errors import InputError, nearest
+from hetq.resources import resource
+
+Scheme = Literal["demo", "hf", "timm", "torchvision"]
+
+_SCHEMES: tuple[Scheme, ...] = get_args(Scheme)
+# One letter before a colon is a Windows drive, not a module or a scheme.
+_FACTORY = re.compile(r"(?P<place>.+\.py|\w[\w.]+):(?P<name>\w+)")
+_SCHEME = re.compile(r"(?P<scheme>\w{2,}):(?P<name>.*)")
+
+
+class Source(NamedTuple):
+    kind: Scheme | Literal["file", "factory"]
+    name: str
+
+
+def parse_source(source: str | os.PathLike[str]) -> Source:
+    text = os.path.expanduser(source)  # noqa: PTH111 (it may not be a path)
+    if runs_code(text):
+        return Source("factory", text)
+    if named := _SCHEME.fullmatch(text):
+        for scheme in _SCHEMES:
+            if scheme == named["scheme"]:
+                return Source(scheme, named["name"])
+        if not text.endswith(".pt2"):
+            schemes = (f"{scheme}:" for scheme in _SCHEMES)
+            raise InputError(f"Unknown kind of model {text!r}. {nearest(text, schemes)}")
+    return Source("file", text)
+
+
+def runs_code(source: str) -> bool:
+    """Whether the source is a factory, so that loading it runs Python code of its choosing."""
+    factory = _FACTORY.fullmatch(source)
+    return factory is not None and source.partition(":")[0] not in _SCHEMES
+
+
+def demo_names() -> list[str]:
+    """The names that may follow `demo:`."""
+    return sorted(path.parent.name for path in resource("assets/demo").glob("*/model.pt2"))
+
+
+def demo_folder(name: str) -> Path:
+    if name not in demo_names():
+        raise InputError(f"There is no demo named {name!r}. {nearest(name, demo_names())}")
+    return resource("assets/demo") / name
