@@ -4,7 +4,8 @@ import sys
 
 import streamlit as st
 
-from hetq.ui.server import app_parts, parse_sources
-from hetq.ui.workbench import navigate
+from hetq.ui.application import app_parts, parse_sources
+from hetq.ui.workbench import configure, navigate
 
+configure()
 app = st.App(navigate, **app_parts(parse_sources(sys.argv[1:])))

@@ -4,9 +4,11 @@
 
 Each tool is timed in two ways, with a new server and an empty browser cache each time:
 from the visit to its page, once the server has gone idle; and from the start of its command.
+The last column is the time until hetq's targets appear, which needs torch and the weights.
 """
 
 import argparse
+import compileall
 import json
 import statistics
 import tempfile
@@ -17,6 +19,8 @@ from urllib.parse import quote
 
 from explorer_tools import HETQ, browser, exported, new_page, server, wait_until_idle
 from playwright.sync_api import Browser
+
+import hetq
 
 
 class Tool(NamedTuple):
@@ -39,6 +43,7 @@ TOOLS = {
         takes_model_in_url=True,
     ),
 }
+_LOADED = {"hetq loaded": Tool(HETQ, "[data-target]")}
 # Reports after the frame in which the selector matches. Netron asks before it draws a large graph.
 _WATCH = """(function watch() {
     document.querySelector("body.notification #message-button")?.click();
@@ -72,19 +77,23 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "hetq-explorer"))
     options = parser.parse_args()
-    print("| Model | From |", " | ".join(TOOLS), "| hetq sooner by |")
+    # The other tools were compiled when they were installed, and a checkout may not be.
+    compileall.compile_dir(Path(hetq.__file__).parent, quiet=1)
+    print("| Model | From |", " | ".join(TOOLS), "| hetq sooner by |", *_LOADED, "|")
     with browser() as chromium:
         for name in options.models:
             model = exported(name, options.folder)
             for cold in (False, True):
-                times: dict[str, list[float]] = {title: [] for title in TOOLS}
+                times: dict[str, list[float]] = {title: [] for title in TOOLS | _LOADED}
                 for _ in range(options.runs):
-                    for title, tool in TOOLS.items():
+                    for title, tool in (TOOLS | _LOADED).items():
                         picture = options.folder / f"{name}-{title}.png"
                         times[title].append(first_draw(chromium, tool, model, cold, picture))
-                ours, *others = medians = [statistics.median(each) for each in times.values()]
-                cells = [name, "command" if cold else "visit", *(f"{s:.2f}" for s in medians)]
-                print("|", " | ".join(cells), f"| {min(others) / ours:.1f}x |", flush=True)
+                ours, *others, loaded = (statistics.median(each) for each in times.values())
+                cells = [name, "command" if cold else "visit"]
+                cells += [f"{seconds:.2f}" for seconds in (ours, *others)]
+                cells += [f"{min(others) / ours:.1f}x", f"{loaded:.2f}"]
+                print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

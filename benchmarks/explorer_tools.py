@@ -24,8 +24,8 @@ def refuse(event, args):
 sys.addaudithook(refuse)
 """
 HETQ = (
-    "from hetq.ui.server import serve; "
-    "serve({model!r}, None, None, port={port}, open_browser=False)"
+    "sys.argv[1:] = ['ui', {model!r}, '--port', '{port}', '--no-browser']; "
+    "from hetq.cli import main; main()"
 )
 
 

@@ -71,16 +71,17 @@ async function start() {
     if (canvas === viewports[0].canvas && settled) root.ariaBusy = "false";
     if (!scene.root) return delete canvas.dataset.hetqState;
     const state = app.get("state");
-    if (state === "drawn" && !app.has("reported")) {
-      app.set("reported", true);
+    if (state === "drawn" && app.get("reported") !== app.get("revision")) {
+      app.set("reported", app.get("revision"));
       send({ do: "drawn" });
     }
-    if (state !== "drawn") app.delete("reported");
+    setTimeout(startStreamlit);
     Object.assign(canvas.dataset, { hetqState: state, hetqRevision: app.get("revision") });
   }
 
   const local = {
     async navigate({ page }) {
+      startStreamlit();
       await firstPage.promise;
       streamlit.setTriggerValue("navigate", page);
     },
@@ -166,11 +167,18 @@ async function start() {
 
   listenToControls(root, store.table("keys"), run);
   return (component) => {
-    const changed = component.data.page !== streamlit?.data.page;
+    // A tab starts on the explorer, and may have been worked in before Streamlit is up.
+    const changed = component.data.page !== (streamlit?.data.page ?? "explorer");
     streamlit = component;
     firstPage.resolve();
     if (changed) showPage();
   };
+}
+
+/** The front page holds Streamlit back, as its scripts would delay the first picture. */
+function startStreamlit() {
+  const held = document.querySelector("template#streamlit");
+  held?.replaceWith(document.importNode(held.content, true));
 }
 
 function loadStyle(name) {

@@ -9,6 +9,7 @@ from typing import Any
 
 from hetq.backends.registry import describe
 from hetq.errors import InputError
+from hetq.inputs import runs_code
 from hetq.plan import Plan, Require, Target, load_plan
 from hetq.saving import Sources, is_uploaded, recent
 from hetq.ui.tab import Dialog, Tab
@@ -27,7 +28,7 @@ class OptionField:
 
 
 def open_dialog(tab: Tab) -> None:
-    current = tab.now.sources.absolute().model if tab.now.project else None
+    current = tab.now.sources.absolute().model if tab.now.model else None
     others = [
         (
             saved,
@@ -44,8 +45,6 @@ def open_dialog(tab: Tab) -> None:
 
 def open_files(tab: Tab, fields: dict[str, str]) -> None:
     """Opens another model, or gives the open one other data or another plan and keeps its edits."""
-    from hetq.inputs import runs_code
-
     model, data, plan, eval_data = (
         typed_path(fields.get(name, "")) for name in ("model", "data", "plan", "eval_data")
     )

@@ -10,6 +10,7 @@ from hetq.errors import InputError
 from hetq.graph import selection
 from hetq.graph.layout import Point
 from hetq.graph.model import Stage
+from hetq.plan import Plan
 from hetq.ui import forms, planning, text
 from hetq.ui.overlays import OVERLAYS
 from hetq.ui.panels import COLUMNS, PANELS
@@ -74,6 +75,7 @@ def colour_by(tab: Tab, value: str) -> None:
 @gesture
 def drawn(tab: Tab) -> None:
     tab.drawn = True
+    tab.studio.painted()
 
 
 @gesture
@@ -143,7 +145,7 @@ def help(tab: Tab) -> None:
 def escape(tab: Tab) -> None:
     if tab.dialog:
         tab.dialog = None
-    elif tab.now.project:
+    elif tab.now.model:
         tab.select(())
 
 
@@ -193,13 +195,13 @@ def grow(tab: Tab, how: Growth) -> None:
     if len(tab.selection) < (2 if how == "between" else 1):
         raise InputError("Select two ops first." if how == "between" else "Select an op first.")
     views = (pane.view for pane in tab.panes if pane.view and pane.stage == "aten")
-    tree = (next(views, None) or aten_view(tab.now.opened.graph)).tree
+    tree = (next(views, None) or aten_view(tab.now.graph)).tree
     tab.select(getattr(selection, how)(tree, tab.selection))
 
 
 @gesture
 def select_all(tab: Tab) -> None:
-    tab.select(node.name for node in tab.now.opened.graph.ops)
+    tab.select(node.name for node in tab.now.graph.ops)
 
 
 @gesture
@@ -231,7 +233,7 @@ def search(tab: Tab, value: str) -> None:
 
 @gesture
 def select_found(tab: Tab) -> None:
-    tab.select(selection.search(tab.now.opened.graph, tab.query), reveal=True)
+    tab.select(selection.search(tab.now.graph, tab.query), reveal=True)
 
 
 @gesture
@@ -264,29 +266,30 @@ def drop(tab: Tab, target: str | None) -> None:
 
 @gesture
 def place(tab: Tab, target: str) -> None:
-    ops = tab.selected_ops
-    if not ops:
-        raise InputError("Select some ops first, then place them.")
-    label = f"Place {text.count(len(ops), 'op')} on {target}"
-    tab.studio.edit(label, lambda project: project.place_selection(target, ops))
+    _place(tab, lambda plan: target)
 
 
 @gesture
 def place_by_number(tab: Tab, number: Annotated[int, Field(ge=1)]) -> None:
-    for target in list(tab.now.plan.targets)[number - 1 : number]:
-        place(tab, target)
+    _place(tab, lambda plan: dict(enumerate(plan.targets, 1)).get(number))
 
 
 @gesture
 def undo(tab: Tab) -> None:
-    if tab.studio.now.opened.can_undo:
-        tab.studio.edit("Undo", lambda project: project.undo())
+    def act() -> None:
+        if tab.studio.now.opened.can_undo:
+            tab.studio.edit("Undo", lambda project: project.undo())
+
+    tab.once_open(act)
 
 
 @gesture
 def redo(tab: Tab) -> None:
-    if tab.studio.now.opened.can_redo:
-        tab.studio.edit("Redo", lambda project: project.redo())
+    def act() -> None:
+        if tab.studio.now.opened.can_redo:
+            tab.studio.edit("Redo", lambda project: project.redo())
+
+    tab.once_open(act)
 
 
 @gesture
@@ -309,6 +312,20 @@ def fix(tab: Tab, key: str, label: str) -> None:
     if chosen := next((each for each in finding.fixes if each.label == label), None):
         tab.studio.edit(label, lambda project: project.edit(chosen.plan))
         tab.select(finding.nodes, reveal=True)
+
+
+def _place(tab: Tab, choose: Callable[[Plan], str | None]) -> None:
+    """The target is chosen once there is a plan, but the ops are those selected now."""
+    ops = tab.selected_ops
+    if not ops:
+        raise InputError("Select some ops first, then place them.")
+
+    def act() -> None:
+        if (target := choose(tab.studio.now.plan)) is not None:
+            label = f"Place {text.count(len(ops), 'op')} on {target}"
+            tab.studio.edit(label, lambda project: project.place_selection(target, ops))
+
+    tab.once_open(act)
 
 
 def _take(tab: Tab, pane: int, id: str | None) -> None:

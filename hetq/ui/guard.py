@@ -3,7 +3,6 @@
 import re
 from base64 import b64encode
 from hashlib import sha256
-from importlib.resources import files
 from secrets import compare_digest
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -11,6 +10,8 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
+
+from hetq.ui.front_page import streamlit_page
 
 _COOKIE = "hetq_token"
 _LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
@@ -22,7 +23,7 @@ def _policy() -> str:
     Streamlit imports a component's script from a blob, and plotly sets styles inline. Browser
     drivers that wait for `data-hetq-state` evaluate their predicates with `eval`.
     """
-    page = (files("streamlit") / "static" / "index.html").read_bytes()
+    page = streamlit_page().encode()
     digests = (sha256(code).digest() for code in re.findall(rb"<script>(.*?)</script>", page, re.S))
     inline = " ".join(f"'sha256-{b64encode(digest).decode()}'" for digest in digests)
     return (

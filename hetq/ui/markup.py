@@ -28,3 +28,9 @@ _TEMPLATES.globals.update(do=_do, text=text, GROWTHS=GROWTHS, SHORTCUTS=SHORTCUT
 
 def render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(f"{template}.html").render(values)
+
+
+def compile_first_screen() -> None:
+    """To be called while the browser is still loading its scripts."""
+    for template in ("parts", "header", "pane", "toolbar", "loading"):
+        _TEMPLATES.get_template(f"{template}.html")

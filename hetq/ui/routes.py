@@ -28,6 +28,7 @@ from hetq.errors import HetqError, InputError
 from hetq.export.tables import placement_csv, qparams_csv
 from hetq.resources import resource
 from hetq.ui.conversation import Conversation
+from hetq.ui.front_page import front_page
 from hetq.ui.offline import offline_report
 from hetq.ui.studio import Snapshot, Studio
 
@@ -62,7 +63,7 @@ def routes(studio: Studio, uploads: Path) -> list[BaseRoute]:
         suffix = request.path_params["suffix"]
         if suffix not in _DOWNLOADS:
             return PlainTextResponse("No such download.", 404)
-        now = studio.now
+        now = studio.past_sketch()
         try:
             content = _DOWNLOADS[suffix](now, request.query_params.get("finding", ""))
         except HetqError as error:
@@ -73,17 +74,14 @@ def routes(studio: Studio, uploads: Path) -> list[BaseRoute]:
         }
         return Response(content, media_type="application/octet-stream", headers=headers)
 
-    def front_page(_: Request) -> Response:
-        """Streamlit's page, with a script that draws the graph while Streamlit starts."""
-        page = (files("streamlit") / "static" / "index.html").read_text(encoding="utf-8")
-        early = '<head><script type="module" async src="/hetq/assets/js/main.js"></script>'
-        return HTMLResponse(page.replace("<head>", early, 1), headers={"cache-control": "no-cache"})
+    async def front(_: Request) -> Response:
+        return HTMLResponse(front_page(), headers={"cache-control": "no-cache"})
 
     def plotly(_: Request) -> Response:
         return FileResponse(str(files("plotly") / "package_data" / "plotly.min.js"))
 
     return [
-        Route("/", front_page),
+        Route("/", front),
         WebSocketRoute("/hetq/socket", socket),
         Route("/hetq/upload", upload, methods=["POST"]),
         Route("/hetq/download/{suffix}", download),

@@ -35,17 +35,17 @@ def main_tables(tab: Tab) -> Tables:
     html = {
         "header": render("header", pages=PANELS, **common),
         "dialog": render(f"dialogs/{tab.dialog.template}", **_dialog(tab)) if tab.dialog else "",
-        "curtain": "" if now.project else render("curtain", now=now),
+        "curtain": "" if now.model else render("curtain", now=now),
     }
     tables: Tables = {
         "html": html,
         "keys": KEYMAP,
         "app": {"panes": len(tab.panes), "state": state, "revision": now.revision},
     }
-    if not now.project:
+    if not now.model:
         return tables
 
-    found, problem = _search(now.project.graph, tab.query)
+    found, problem = _search(now.graph, tab.query)
     preview = tab.previews.get(tab.hovered or "")
     marks: dict[str, Set[str]] = {
         "selected": tab.selection,
@@ -56,7 +56,7 @@ def main_tables(tab: Tab) -> Tables:
     overlay, other = tab.overlay, tab.variant_result
     sides = [(result, overlay)] * _MOST_PANES
     if tab.variant:
-        theirs = OVERLAYS[tab.overlay_name].make(Facts(now.project.graph, other, None))
+        theirs = OVERLAYS[tab.overlay_name].make(Facts(now.graph, other, None))
         if theirs.by_target:
             theirs = replace(theirs, legend=target_colours(now.plan, tab.variant))
         sides[1] = other, theirs
@@ -81,14 +81,17 @@ def main_tables(tab: Tab) -> Tables:
         moved=[node.name for node in placements if node.fell_back],
         **common,
     )
+    if now.sketch:
+        html["tray"] = render("loading", part="tray")
+        return tables
     html["tray"] = render(
         "tray",
         simulated={n for n, a in adapters(now.plan).items() if not a.kind.deployable},
         colours=target_colours(now.plan),
         counts=Counter(node.actual for node in placements),
-        total=len(now.project.graph.ops),
+        total=len(now.graph.ops),
         dragged=len(tab.selected_ops) if tab.dragging else 0,
-        reasons=group_reasons(now.project.graph, preview.rejected) if preview else [],
+        reasons=group_reasons(now.graph, preview.rejected) if preview else [],
         **common,
     )
     return tables
@@ -98,7 +101,11 @@ def dock_tables(tab: Tab) -> Tables:
     """The page's panel. It stands still during a drag, to leave the drop all the time there is."""
     if tab.dragging:
         return {}
-    return {"dock": {"dock": PANELS[tab.page](tab) if tab.now.project and tab.drawn else ""}}
+    if not tab.drawn:
+        return {"dock": {"dock": ""}}
+    if tab.now.sketch and tab.page != "explorer":
+        return {"dock": {"dock": render("loading", part="dock")}}
+    return {"dock": {"dock": PANELS[tab.page](tab) if tab.now.model else ""}}
 
 
 def _dialog(tab: Tab) -> dict[str, Any]:

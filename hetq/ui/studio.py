@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import xxhash
 
 from hetq.errors import HetqError, InputError, Superseded
+from hetq.graph.model import Graph
+from hetq.inputs.sketch import Sketch, sketch_model
 from hetq.plan import Plan
 from hetq.result import Finding, Progress, Result
 from hetq.saving import Keeper, Sources
@@ -29,6 +31,8 @@ ERRORS = "errors"
 _HEAD_START = 0.12
 """Seconds that lowering waits, so that the prediction is painted before the two compete."""
 _BURST = 0.2
+_PATIENCE = 1.5
+"""Seconds that loading waits for a tab to paint the sketch. Importing torch would starve it."""
 
 _log = logging.getLogger(__name__)
 
@@ -49,6 +53,10 @@ class Snapshot:
     sources: Sources
     project: "Project | None" = None
     keeper: Keeper | None = None
+    sketch: Sketch | None = None
+    """Stands in for the project while that loads."""
+    opening: object = None
+    """The same for a sketch and for the project that takes over from it."""
     loading: str | None = None
     load_error: str | None = None
     revision: int = 0
@@ -61,16 +69,27 @@ class Snapshot:
     failures: Mapping[Hashable, str] = field(default_factory=dict)
 
     @property
+    def model(self) -> "Project | Sketch | None":
+        return self.project or self.sketch
+
+    @property
+    def graph(self) -> Graph:
+        return self._needed(self.model).graph
+
+    @property
     def opened(self) -> "Project":
-        if self.project is None:
-            raise InputError("Open a model first.")
-        return self.project
+        return self._needed(self.project)
 
     @property
     def kept(self) -> Keeper:
-        if self.keeper is None:
-            raise InputError("Open a model first.")
-        return self.keeper
+        return self._needed(self.keeper)
+
+    def _needed(self, part: T | None) -> T:
+        if part is None:
+            raise InputError(
+                "The model is still loading." if self.sketch else "Open a model first."
+            )
+        return part
 
     @property
     def plan(self) -> Plan:
@@ -124,6 +143,11 @@ class Studio:
         self._lock = threading.RLock()
         self._opening: object = None
         self._repredicting = threading.Lock()
+        self._painted = threading.Event()
+        self._changed = threading.Condition(self._lock)
+        self._behind = self.now
+        """What a sketch hides. It comes back if the sketched model cannot be opened."""
+        self._held: list[Callable[[], None]] = []
 
     def open(self, sources: Sources, *, history: bool = True) -> None:
         """Replaces the project, unless the new one cannot be opened. What was saved comes back."""
@@ -131,27 +155,16 @@ class Studio:
 
         def load() -> None:
             try:
+                self._show_sketch(opening, sources)
                 import hetq
-                from hetq.lowering.workers import warm_up
 
                 project = hetq.open(
                     sources.model, sources.data, sources.plan, eval_data=sources.eval_data
                 )
             except Exception as error:
-                if self._opening is opening:
-                    self._update(loading=None, load_error=explain(error))
+                self._give_up(opening, error)
                 return
-            with self._lock:
-                retired: Project | None = project
-                if self._opening is opening:
-                    retired = self.now.project
-                    keeper = Keeper(project, sources)
-                    keeper.resume(history=history)
-                    keeper.save(sources)
-                    self.now = Snapshot(sources, project, keeper, revision=self.now.revision + 1)
-                    self._update()
-                    warm_up()
-            if retired:
+            if retired := self._take_over(opening, project, sources, history):
                 retired.close()
                 gc.unfreeze()
                 gc.collect()
@@ -161,11 +174,30 @@ class Studio:
         self._update(loading=sources.model, load_error=None)
         threading.Thread(target=load, daemon=True).start()
 
+    def painted(self) -> None:
+        """A tab has the graph on screen."""
+        self._painted.set()
+
+    def once_open(self, action: Callable[[], None]) -> None:
+        """Acts at once or, under a sketch, as its project takes over. Actions keep their order."""
+        with self._lock:
+            if self.now.sketch:
+                self._held.append(action)
+            else:
+                action()
+
+    def past_sketch(self) -> Snapshot:
+        """Waits until no sketch is shown."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self.now.sketch)
+            return self.now
+
     def close(self) -> None:
         with self._lock:
             self._opening = None
-            project = self.now.project
-            self.now = Snapshot(self.now.sources, revision=self.now.revision + 1)
+            project = self._unsketched().project
+            self.now = self._behind = Snapshot(self.now.sources, revision=self.now.revision + 1)
+            self._changed.notify_all()
         if project:
             project.close()
         gc.unfreeze()
@@ -183,6 +215,7 @@ class Studio:
                 replace(old.sources, **sources),
                 project,
                 old.keeper,
+                opening=old.opening,
                 loading=old.loading,
                 revision=old.revision + 1,
             )
@@ -222,6 +255,62 @@ class Studio:
         if _LOWER in self.now.answers:
             self._start(key, lambda project, _: work(project))
         return self.now.answers.get(key)
+
+    def _unsketched(self) -> Snapshot:
+        return self._behind if self.now.sketch else self.now
+
+    def _show_sketch(self, opening: object, sources: Sources) -> None:
+        try:
+            sketch = sketch_model(sources.model)
+        except Exception:
+            return  # Loading says what is wrong, or reads what a sketch cannot.
+        with self._lock:
+            if not sketch or self._opening is not opening:
+                return
+            if self.now.sources.model != sources.model:
+                self._held.clear()
+            self._behind, revision = self._unsketched(), self.now.revision + 1
+            self.now = Snapshot(sources, sketch=sketch, opening=opening, revision=revision)
+            self._painted.clear()
+            self._update(loading=sources.model)
+        self._painted.wait(_PATIENCE)
+
+    def _give_up(self, opening: object, error: Exception) -> None:
+        with self._lock:
+            if self._opening is not opening:
+                return
+            if self.now.sketch:
+                self._held.clear()
+                # The work on the hidden project was dropped, so it is asked for again.
+                back, revision = self._behind, self.now.revision + 1
+                sources = back.sources if back.project else self.now.sources
+                self.now = Snapshot(
+                    sources, back.project, back.keeper, opening=back.opening, revision=revision
+                )
+            self._update(loading=None, load_error=explain(error))
+
+    def _take_over(
+        self, opening: object, project: "Project", sources: Sources, history: bool
+    ) -> "Project | None":
+        """Returns the project that is no longer needed."""
+        from hetq.lowering.workers import warm_up
+
+        with self._lock:
+            if self._opening is not opening:
+                return project
+            retired, sketched = self._unsketched().project, self.now.opening is opening
+            held, self._held = self._held if sketched else [], []
+            keeper = Keeper(project, sources)
+            keeper.resume(history=history)
+            keeper.save(sources)
+            revision = self.now.revision + (not sketched)
+            self._behind = Snapshot(sources)
+            self.now = Snapshot(sources, project, keeper, opening=opening, revision=revision)
+            self._update()
+            warm_up()
+            for action in held:
+                action()
+            return retired
 
     def _verdicts_landed(self) -> None:
         """Verdicts come in bursts, and one new prediction serves a whole burst."""
@@ -282,5 +371,6 @@ class Studio:
     def _update(self, **changes: Any) -> None:
         with self._lock:
             self.now = replace(self.now, **changes)
+            self._changed.notify_all()
             for listener in tuple(self.listeners):
                 listener()

@@ -1,6 +1,6 @@
 """What one browser tab is looking at. The project itself is the studio's."""
 
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from hetq.plan import Plan
 from hetq.result import NodeError, Preview, Rescale, Result
 from hetq.ui.overlays import OVERLAYS, Facts, Overlay
 from hetq.ui.pane import Pane
-from hetq.ui.studio import ERRORS, Studio
+from hetq.ui.studio import ERRORS, Studio, explain
 from hetq.ui.views import View, aten_view, lowered_view
 
 LEAST_ZOOM = {"overview": 0.6, "all": 0.15, "none": 0.15}
@@ -71,9 +71,15 @@ class Tab:
         """Takes the studio's latest snapshot, and asks for what this tab still lacks."""
         old, now = self.now, self.studio.now
         self.now = now
-        if now.project is not old.project:
+        if now.opening is not old.opening:
             self._reset()
+            if old.sketch and now.load_error and now.project:
+                self.dialog = Dialog("open", {"sources": old.sources, "submitted": True})
+        elif old.sketch and now.project:
+            self._leave_sketch()
         if now.project is None:
+            for pane in self.panes if now.sketch else ():
+                self._supply(pane)
             return
         if now.result is not old.result:
             self._note_corrections()
@@ -97,7 +103,7 @@ class Tab:
     def selected_ops(self) -> list[str]:
         if not self.selection:
             return []
-        return [node.name for node in self.now.opened.graph.ops if node.name in self.selection]
+        return [node.name for node in self.now.graph.ops if node.name in self.selection]
 
     @property
     def variant(self) -> Plan | None:
@@ -120,7 +126,7 @@ class Tab:
     def rescales(self, names: Collection[str]) -> list[Rescale]:
         delegates = self.result.delegates if self.result else ()
         found = [each for one in delegates for each in one.rescales if each.node in names]
-        order = {name: at for at, name in enumerate(self.now.opened.graph.nodes)} if found else {}
+        order = {name: at for at, name in enumerate(self.now.graph.nodes)} if found else {}
         return sorted(found, key=lambda each: order[each.node])
 
     @property
@@ -131,7 +137,7 @@ class Tab:
         if not self._overlay or any(
             a is not b for a, b in zip(inputs, self._overlay[0], strict=True)
         ):
-            self._overlay = inputs, kind.make(Facts(self.now.opened.graph, self.result, errors))
+            self._overlay = inputs, kind.make(Facts(self.now.graph, self.result, errors))
         return self._overlay[1]
 
     def errors(self) -> Mapping[str, NodeError] | None:
@@ -139,7 +145,7 @@ class Tab:
         return self.now.answers.get(ERRORS)
 
     def select(self, names: Iterable[str], *, reveal: bool = False) -> None:
-        self.selection = frozenset(names).intersection(self.now.opened.graph.nodes)
+        self.selection = frozenset(names).intersection(self.now.graph.nodes)
         self.focus = self.finding = None
         if reveal:
             self.reveal(range(len(self.panes)))
@@ -159,14 +165,36 @@ class Tab:
         for at, pane in enumerate(self.panes):
             pane.room = pane.room or kept.get(at, kept[0]).room
 
+    def once_open(self, action: Callable[[], None]) -> None:
+        """For an edit, which may be made while there is only a sketch."""
+
+        def act() -> None:
+            try:
+                action()
+            except Exception as error:
+                self.say(explain(error), "error")
+
+        if self.now.sketch:
+            self.say("The edit will be made as soon as the model has loaded.")
+        self.studio.once_open(act)
+
     def effect(self, do: str, **arguments: Any) -> None:
         self.effects.append({"do": do, **arguments})
 
     def say(self, text: str, tone: Literal["plain", "warning", "error"] = "plain") -> None:
         self.effect("toast", text=text, tone=tone)
 
+    def _leave_sketch(self) -> None:
+        """The picture stays as it is, unless the project's graph is not the one that was drawn."""
+        view = aten_view(self.now.graph)
+        self._overlay = None
+        self.selection = self.selection.intersection(self.now.graph.nodes)
+        for pane in self.panes:
+            if pane.stage == "aten" and pane.view and pane.view.tree.nodes != view.tree.nodes:
+                pane.load(view)
+
     def _supply(self, pane: Pane) -> None:
-        stage, graph = pane.stage, self.now.opened.graph
+        stage, graph = pane.stage, self.now.graph
         if stage == "aten":
             view: View | None = pane.view or aten_view(graph)
         else:

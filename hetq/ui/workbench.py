@@ -5,17 +5,29 @@ several times longer than the prediction that it waits for.
 """
 
 import streamlit as st
+from streamlit import config
 
 from hetq.resources import resource
 
 PAGES = ("explorer", "summary", "boundaries", "debug", "accuracy", "plan")
 """Each has a file in `pages/` and a panel in `hetq.ui.panels`."""
 
+_OPTIONS = {
+    "browser.gatherUsageStats": False,
+    "client.toolbarMode": "minimal",
+    "server.enableAgentApi": False,
+    "server.fileWatcherType": "none",
+}
 _LOADER = """
 export default (component) => {
   import(`${location.origin}/hetq/assets/js/main.js`).then(({ mount }) => mount(component));
 };
 """
+
+
+def configure(*, headless: bool = False) -> None:
+    for option, value in (_OPTIONS | ({"server.headless": True} if headless else {})).items():
+        config.set_option(option, value)
 
 
 def navigate() -> None:

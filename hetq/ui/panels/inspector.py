@@ -25,8 +25,9 @@ class Reason(NamedTuple):
 
 
 def inspector(tab: Tab) -> str:
-    graph = tab.now.opened.graph
-    common = {"tab": tab, "result": tab.result, "colours": target_colours(tab.now.plan)}
+    graph = tab.now.graph
+    colours = target_colours(tab.now.plan) if tab.now.project else {}
+    common = {"tab": tab, "result": tab.result, "colours": colours}
     if tab.focus or len(tab.selection) == 1:
         node = tab.focus or graph.nodes[next(iter(tab.selection))]
         return render("panels/node", charts=charts, **common, **_node(tab, graph, node))
@@ -64,7 +65,7 @@ def group_reasons(graph: Graph, reasons: Mapping[str, str]) -> list[Reason]:
 def _node(tab: Tab, graph: Graph, node: Node) -> dict[str, Any]:
     """A node of another view shows its own op and tensors, and its origin's placement."""
     origin = graph.nodes.get((node.origin or node.name) if tab.focus else node.name)
-    result = tab.result
+    project, result = tab.now.project, tab.result
     placement = result.nodes.get(origin.name) if result and origin and node.kind == "op" else None
     if not tab.focus and result:
         placement = result.nodes.get(node.name)
@@ -91,7 +92,7 @@ def _node(tab: Tab, graph: Graph, node: Node) -> dict[str, Any]:
         "inputs": inputs,
         "outputs": [Operand(tensor.name, tensor, qparams) for tensor in node.outputs],
         "qparams": qparams,
-        "histogram": tab.now.opened.histogram(name) if name and not tab.read_only else None,
+        "histogram": project.histogram(name) if project and name and not tab.read_only else None,
         "rescales": tab.rescales([name] if name else []),
         "boundaries": boundaries,
     }
