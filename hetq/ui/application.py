@@ -24,13 +24,14 @@ from hetq.ui.studio import DEMO, Studio
 def standalone(sources: Sources, token: str | None) -> Starlette:
     """For `hetq ui`. The first picture needs nothing of Streamlit, so that starts after it."""
     parts, streamlit = app_parts(sources, token), LateStreamlit()
+    opened = parts.pop("lifespan")
 
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
-        async with parts["lifespan"](app), streamlit:
+        async with opened(app), streamlit:
             yield
 
-    app = Starlette(**parts | {"lifespan": lifespan})
+    app = Starlette(lifespan=lifespan, **parts)
     app.mount("", streamlit)
     return app
 

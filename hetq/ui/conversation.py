@@ -76,7 +76,7 @@ class Conversation:
         message = {
             "tables": {name: changes for name, changes in deltas.items() if changes},
             "effects": effects,
-            "answered": self._heard if final else None,
+            "answered": self._heard if final and not self._tab.holding else None,
         }
         self._send(json.dumps(message, separators=(",", ":")))
 

@@ -30,8 +30,11 @@ class LateStreamlit(AsyncExitStack):
 
 def _make_app() -> "st.App":
     import streamlit as st
+    from streamlit.logger import set_log_level
 
     from hetq.ui.workbench import configure, navigate
 
-    configure(headless=True)
+    configure({"server.headless": True, "logger.level": "warning"})
+    # Streamlit has put uvicorn's loggers at its own level, at which they print every request.
+    set_log_level("warning")
     return st.App(navigate)

@@ -1,6 +1,6 @@
 """One canvas: a view, the groups that are open in it, and the tables that draw it."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -34,6 +34,7 @@ class Pane:
         self.failure: str | None = None
         self._frames: dict[Frame, dict[str, Any]] = {}
         self._painter: Painter | None = None
+        self._paint: dict[str, dict[str, Any]] = {}
         self._marks: dict[str, tuple[Set[str], list[int]]] = {}
 
     def load(self, view: View) -> None:
@@ -80,17 +81,28 @@ class Pane:
         view, outline = self.view, self.outline
         if not view or not outline:
             return {name: {} for name in ("frames", "paint", *marks)}
-        self._frames = {f: self._frames.get(f) or describe(view, f) for f in outline.frames()}
-        items = [item for frame in self._frames for item in frame.group.children]
+        painted = self._frames
+        self._frames = {f: painted.get(f) or describe(view, f) for f in outline.frames()}
         if not self._painter or not self._painter.serves(view, result, overlay):
-            self._painter = Painter(view, result, overlay)
+            self._painter, self._paint, painted = Painter(view, result, overlay), {}, {}
+        self._repaint(self._painter, painted.keys())
         return {
             "frames": {frame.group.id: scene for frame, scene in self._frames.items()},
-            "paint": {item.id: self._painter.paint(item) for item in items},
-            **{mark: self._marked(view, mark, names, items) for mark, names in marks.items()},
+            "paint": self._paint,
+            **{mark: self._marked(view, mark, names) for mark, names in marks.items()},
         }
 
-    def _marked(self, view: View, mark: str, names: Set[str], items: list[Item]) -> dict[str, str]:
+    def _repaint(self, painter: Painter, painted: Set[Frame]) -> None:
+        """Only the frames that came or went. A table that was sent is never changed in place."""
+        if painted == self._frames.keys():
+            return
+        self._paint = dict(self._paint)
+        for item in _children(painted - self._frames.keys()):
+            del self._paint[item.id]
+        new = _children(frame for frame in self._frames if frame not in painted)
+        self._paint.update((item.id, painter.paint(item)) for item in new)
+
+    def _marked(self, view: View, mark: str, names: Set[str]) -> dict[str, str]:
         if not names:
             return {}
         if mark not in self._marks or self._marks[mark][0] is not names:
@@ -99,6 +111,10 @@ class Pane:
         counts = self._marks[mark][1]
         return {
             item.id: "all" if count + view.origins[start:end].count(None) == end - start else "some"
-            for item in items
+            for item in _children(self._frames)
             if (count := counts[end := item.end] - counts[start := item.start])
         }
+
+
+def _children(frames: Iterable[Frame]) -> Iterator[Item]:
+    return (item for frame in frames for item in frame.group.children)

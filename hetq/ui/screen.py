@@ -1,6 +1,5 @@
 """All that a tab shows, as tables for the browser."""
 
-from collections import Counter
 from collections.abc import Mapping, Set
 from dataclasses import replace
 from functools import lru_cache
@@ -30,7 +29,6 @@ def main_tables(tab: Tab) -> Tables:
     """The canvases and the controls around them."""
     now, result = tab.now, tab.result
     state = "drawn" if not result else "predicted" if result.state == "predicted" else "confirmed"
-    placements = result.nodes.values() if result else ()
     common = {"tab": tab, "now": now, "result": result, "state": state}
     html = {
         "header": render("header", pages=PANELS, **common),
@@ -78,7 +76,7 @@ def main_tables(tab: Tab) -> Tables:
         measuring=OVERLAYS[tab.overlay_name].needs_errors
         and not used
         and ERRORS not in now.failures,
-        moved=[node.name for node in placements if node.fell_back],
+        moved=list(tab.tally.moved),
         **common,
     )
     if now.sketch:
@@ -88,7 +86,7 @@ def main_tables(tab: Tab) -> Tables:
         "tray",
         simulated={n for n, a in adapters(now.plan).items() if not a.kind.deployable},
         colours=target_colours(now.plan),
-        counts=Counter(node.actual for node in placements),
+        counts=tab.tally.targets,
         total=len(now.graph.ops),
         dragged=len(tab.selected_ops) if tab.dragging else 0,
         reasons=group_reasons(now.graph, preview.rejected) if preview else [],

@@ -43,7 +43,11 @@ def serve(
 
         app = standalone(Sources(model or DEMO, data, plan, eval_data), token)
         options = uvicorn.Config(
-            app, log_level="warning", ws_per_message_deflate=False, timeout_graceful_shutdown=2
+            app,
+            log_level="warning",
+            access_log=False,
+            ws_per_message_deflate=False,
+            timeout_graceful_shutdown=2,
         )
         uvicorn.Server(options).run([listener])
 

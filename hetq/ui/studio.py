@@ -187,7 +187,7 @@ class Studio:
                 action()
 
     def past_sketch(self) -> Snapshot:
-        """Waits until no sketch is shown."""
+        """Waits until no sketch is shown, and the actions that were held for it are done."""
         with self._changed:
             self._changed.wait_for(lambda: not self.now.sketch)
             return self.now

@@ -10,6 +10,7 @@ from hetq.result import NodeError, Preview, Rescale, Result
 from hetq.ui.overlays import OVERLAYS, Facts, Overlay
 from hetq.ui.pane import Pane
 from hetq.ui.studio import ERRORS, Studio, explain
+from hetq.ui.tally import Tally
 from hetq.ui.views import View, aten_view, lowered_view
 
 LEAST_ZOOM = {"overview": 0.6, "all": 0.15, "none": 0.15}
@@ -39,6 +40,8 @@ class Tab:
         """Whether its panels are for the offline report."""
         self.overlay_name = "actual"
         self.effects: list[dict[str, Any]] = []
+        self.holding = False
+        """Whether an edit of this tab's waits for the model to load."""
         self.panes = [Pane("aten")]
         self._reset()
 
@@ -64,12 +67,15 @@ class Tab:
         """The variant that the second pane shows."""
         self.plan_error: tuple[int, str] | None = None
         """Why the typed plan was refused, and under which revision."""
+        self._tally = Tally((), None)
         self._told: set[str] = set()
         self._overlay: tuple[tuple[object, ...], Overlay] | None = None
 
     def catch_up(self) -> None:
         """Takes the studio's latest snapshot, and asks for what this tab still lacks."""
         old, now = self.now, self.studio.now
+        if self.holding and not now.sketch:
+            now, self.holding = self.studio.past_sketch(), False
         self.now = now
         if now.opening is not old.opening:
             self._reset()
@@ -104,6 +110,13 @@ class Tab:
         if not self.selection:
             return []
         return [node.name for node in self.now.graph.ops if node.name in self.selection]
+
+    @property
+    def tally(self) -> Tally:
+        """Of the whole model."""
+        if self._tally.ops is not self.now.graph.ops or self._tally.result is not self.result:
+            self._tally = Tally(self.now.graph.ops, self.result)
+        return self._tally
 
     @property
     def variant(self) -> Plan | None:
@@ -175,6 +188,7 @@ class Tab:
                 self.say(explain(error), "error")
 
         if self.now.sketch:
+            self.holding = True
             self.say("The edit will be made as soon as the model has loaded.")
         self.studio.once_open(act)
 

@@ -4,6 +4,8 @@ The component talks to its `Tab` over a socket of its own. A rerun for each gest
 several times longer than the prediction that it waits for.
 """
 
+from collections.abc import Mapping
+
 import streamlit as st
 from streamlit import config
 
@@ -25,8 +27,8 @@ export default (component) => {
 """
 
 
-def configure(*, headless: bool = False) -> None:
-    for option, value in (_OPTIONS | ({"server.headless": True} if headless else {})).items():
+def configure(more: Mapping[str, object] = {}) -> None:
+    for option, value in {**_OPTIONS, **more}.items():
         config.set_option(option, value)
 
 

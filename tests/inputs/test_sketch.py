@@ -100,8 +100,8 @@ def test_code_is_not_sketched(source):
 
 def test_the_app_and_a_sketch_do_without_torch(small_pt2):
     script = (
-        "import sys, hetq.cli, hetq.ui.server; from hetq.inputs.sketch import sketch_model;"
-        "slow = lambda: sorted({'torch', 'sympy', 'networkx'} & sys.modules.keys());"
+        "import sys, hetq.cli, hetq.ui.application; from hetq.inputs.sketch import sketch_model;"
+        "slow = lambda: sorted({'torch', 'sympy', 'networkx', 'streamlit'} & sys.modules.keys());"
         "sketch_model('demo:digits'); print(slow()); sketch_model(sys.argv[1]); print(slow())"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, small_pt2], text=True)

@@ -63,9 +63,12 @@ def test_edits_are_made_in_order_on_what_was_selected_then(app, model):
     with loading(app, model):
         app.press("e")
         app.click("conv2d")
-        app.press("2")
-        app.click("conv2d_1")
-        app.press("2", "Control+z", "Escape")
+        app.page.keyboard.press("2")
+        app.page.mouse.click(*app.at("conv2d_1"))
+        for key in ("2", "Control+z", "?"):
+            app.page.keyboard.press(key)
+        app.dialog.wait_for()
+        expect(app.page.locator("#hetq")).to_have_attribute("aria-busy", "true")
         app.page.reload()
     app.target("second").wait_for()
     app.confirmed()
@@ -90,7 +93,9 @@ def test_every_page_and_menu_answers_meanwhile(app, model):
 def test_a_failure_brings_back_the_open_project(app, model):
     plan = app.plan()
     with loading(app, model, PLAN | {"rules": [{"target": "first", "nodes": ["absent"]}]}):
-        app.press("Control+a", "1")
+        app.press("Control+a")
+        app.page.keyboard.press("1")
+        expect(app.page.locator(".toasts")).to_contain_text("as soon as")
     expect(app.dialog).to_contain_text("absent")
     expect(app.dialog.locator("[name=model]")).to_have_value(str(model))
     expect(app.button("digits")).to_be_visible()
@@ -105,3 +110,5 @@ def test_a_failure_at_the_start_takes_the_sketch_away(chromium, model, tmp_path)
         expect(page.locator(".curtain")).to_contain_text("There is no file absent.npz")
         page.get_by_role("button", name="Open a model", exact=True).click()
         expect(page.locator("[name=data]")).to_have_value("absent.npz")
+        assert page.request.get(f"{server.url}/_stcore/health").ok
+    assert len(server.log.read_text().splitlines()) == 1, "it prints only its address"

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from hetq.graph.model import Graph, Node, QParams, Tensor
 from hetq.ui import charts, text
 from hetq.ui.markup import render
-from hetq.ui.overlays import target_colours, weight_bytes
+from hetq.ui.overlays import target_colours
 from hetq.ui.tab import Tab
+from hetq.ui.tally import Tally
 
 
 class Operand(NamedTuple):
@@ -31,17 +32,17 @@ def inspector(tab: Tab) -> str:
     if tab.focus or len(tab.selection) == 1:
         node = tab.focus or graph.nodes[next(iter(tab.selection))]
         return render("panels/node", charts=charts, **common, **_node(tab, graph, node))
-    ops = [graph.nodes[name] for name in tab.selected_ops] if tab.selection else graph.ops
-    placements = [tab.result.nodes[node.name] for node in ops] if tab.result else []
+    selected = [graph.nodes[name] for name in tab.selected_ops]
+    tally = Tally(selected, tab.result) if tab.selection else tab.tally
     return render(
         "panels/ops",
-        ops=ops,
+        ops=tally.ops,
         rescales=tab.rescales(tab.selection) if _is_about_delegates(tab) else [],
-        macs=sum(node.macs for node in ops),
-        weights=weight_bytes(ops),
-        targets=Counter(node.actual for node in placements).most_common(),
-        operators=Counter(text.op_name(node.op) for node in ops).most_common(6),
-        reasons=group_reasons(graph, {p.name: p.reason or "" for p in placements if p.fell_back}),
+        macs=tally.macs,
+        weights=tally.weights,
+        targets=tally.targets.most_common(),
+        operators=Counter(text.op_name(node.op) for node in selected).most_common(6),
+        reasons=group_reasons(graph, tally.moved),
         **common,
     )
 
