@@ -88,7 +88,7 @@ def wait_until_idle(process: psutil.Process) -> None:
     before = -1.0
     while (now := spent()) - before > 0.05:
         before = now
-        time.sleep(1)
+        time.sleep(2)  # Longer than hetq waits for a visitor before it imports torch.
 
 
 def exported(name: str, folder: Path, arguments: Sequence[int] = ()) -> Path:

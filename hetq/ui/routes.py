@@ -10,7 +10,6 @@ from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import (
@@ -20,8 +19,7 @@ from starlette.responses import (
     PlainTextResponse,
     Response,
 )
-from starlette.routing import BaseRoute, Mount, Route, WebSocketRoute
-from starlette.staticfiles import StaticFiles
+from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from hetq.errors import HetqError, InputError
@@ -31,6 +29,8 @@ from hetq.ui.conversation import Conversation
 from hetq.ui.front_page import front_page
 from hetq.ui.offline import offline_report
 from hetq.ui.studio import Snapshot, Studio
+
+_ASSETS = {"js/*.js": "text/javascript", "css/*.css": "text/css", "icon.svg": "image/svg+xml"}
 
 
 def routes(studio: Studio, uploads: Path) -> list[BaseRoute]:
@@ -86,16 +86,22 @@ def routes(studio: Studio, uploads: Path) -> list[BaseRoute]:
         Route("/hetq/upload", upload, methods=["POST"]),
         Route("/hetq/download/{suffix}", download),
         Route("/hetq/plotly.js", plotly),
-        Mount("/hetq/assets", _Assets(directory=resource("assets"))),
+        *(
+            _asset(path, media_type)
+            for pattern, media_type in _ASSETS.items()
+            for path in resource("assets").glob(pattern)
+        ),
     ]
 
 
-class _Assets(StaticFiles):
-    def file_response(self, *args: Any, **kwargs: Any) -> Response:
-        """Always revalidated: after an upgrade, old scripts would talk to a new server."""
-        response = super().file_response(*args, **kwargs)
-        response.headers["cache-control"] = "no-cache"
-        return response
+def _asset(path: Path, media_type: str) -> Route:
+    """Read in the event loop. `StaticFiles` would wait for the GIL at each hop to a thread."""
+
+    async def serve(_: Request) -> Response:
+        # After an upgrade, cached scripts would talk to a new server.
+        return Response(path.read_bytes(), 200, {"cache-control": "no-cache"}, media_type)
+
+    return Route(f"/hetq/assets/{path.relative_to(resource('assets')).as_posix()}", serve)
 
 
 def _program(now: Snapshot, _: str) -> bytes:

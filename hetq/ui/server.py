@@ -28,6 +28,8 @@ def serve(
     """
     token = secrets.token_urlsafe(24) if host else None
     with _listen(host or _ADDRESS, port) as listener, suppress(KeyboardInterrupt):
+        # asyncio sets this only on sockets of its own. Without it, a reply may be held for 40 ms.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         name = socket.gethostname() if host == "0.0.0.0" else host or _ADDRESS
         url = f"http://{name}:{listener.getsockname()[1]}" + (f"/?token={token}" if token else "")
         print(f"hetq is at {url} (Ctrl-C stops it)", flush=True)
