@@ -183,6 +183,7 @@ def test_control_flow_is_placed_as_a_unit_and_the_edit_survives_a_kill(
         app.page.locator("button.model").click()
         app.dialog.locator(".recent button", has_text="2 edits").click()
         expect(app.page.locator("button.model")).to_have_text("m")
+        app.target("other").wait_for()
         projects = tmp_path / "data" / "projects"
         shutil.rmtree(projects)
         projects.touch()

@@ -89,6 +89,7 @@ class App:
         if self.button("digits").count() == 0:
             self.open(model="demo:digits", data="", eval_data="", plan="")
             self.button("digits").wait_for()
+        self.page.locator("[data-target]").first.wait_for()
         while self.button("Undo").is_enabled():
             self.press("Control+z")
         if self.canvas(1).is_visible():
