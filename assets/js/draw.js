@@ -195,6 +195,8 @@ function drawGroupTitle({ pen, theme, zoom, ground }, box, paint) {
   pen.text(box.title, 24, baseline, { size, weight: 600, fill: theme.ink, room });
   if (zoom > SMALL_TEXT_ZOOM && box.repeats && room + 64 < box.width) {
     const style = { size: 10.5, weight: 500, fill: theme.muted, align: "end" };
+    const width = measure(box.repeats, style.size, style.weight) + 4;
+    pen.rect(box.width - 8 - width, baseline - 11, width, 14, 4, { fill: ground, alpha: 0.9 });
     pen.text(box.repeats, box.width - 10, baseline, style);
   }
   if (paint.mix && zoom <= SMALL_TEXT_ZOOM) drawMix(pen, paint.mix, 10, 0, box.width - 20);
