@@ -10,7 +10,6 @@ from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import (
@@ -20,16 +19,18 @@ from starlette.responses import (
     PlainTextResponse,
     Response,
 )
-from starlette.routing import BaseRoute, Mount, Route, WebSocketRoute
-from starlette.staticfiles import StaticFiles
+from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from hetq.errors import HetqError, InputError
 from hetq.export.tables import placement_csv, qparams_csv
 from hetq.resources import resource
 from hetq.ui.conversation import Conversation
+from hetq.ui.front_page import front_page
 from hetq.ui.offline import offline_report
 from hetq.ui.studio import Snapshot, Studio
+
+_ASSETS = {"js/*.js": "text/javascript", "css/*.css": "text/css", "icon.svg": "image/svg+xml"}
 
 
 def routes(studio: Studio, uploads: Path) -> list[BaseRoute]:
@@ -62,7 +63,7 @@ def routes(studio: Studio, uploads: Path) -> list[BaseRoute]:
         suffix = request.path_params["suffix"]
         if suffix not in _DOWNLOADS:
             return PlainTextResponse("No such download.", 404)
-        now = studio.now
+        now = studio.past_sketch()
         try:
             content = _DOWNLOADS[suffix](now, request.query_params.get("finding", ""))
         except HetqError as error:
@@ -73,31 +74,34 @@ def routes(studio: Studio, uploads: Path) -> list[BaseRoute]:
         }
         return Response(content, media_type="application/octet-stream", headers=headers)
 
-    def front_page(_: Request) -> Response:
-        """Streamlit's page, with a script that draws the graph while Streamlit starts."""
-        page = (files("streamlit") / "static" / "index.html").read_text(encoding="utf-8")
-        early = '<head><script type="module" async src="/hetq/assets/js/main.js"></script>'
-        return HTMLResponse(page.replace("<head>", early, 1), headers={"cache-control": "no-cache"})
+    async def front(_: Request) -> Response:
+        return HTMLResponse(front_page(), headers={"cache-control": "no-cache"})
 
     def plotly(_: Request) -> Response:
         return FileResponse(str(files("plotly") / "package_data" / "plotly.min.js"))
 
     return [
-        Route("/", front_page),
+        Route("/", front),
         WebSocketRoute("/hetq/socket", socket),
         Route("/hetq/upload", upload, methods=["POST"]),
         Route("/hetq/download/{suffix}", download),
         Route("/hetq/plotly.js", plotly),
-        Mount("/hetq/assets", _Assets(directory=resource("assets"))),
+        *(
+            _asset(path, media_type)
+            for pattern, media_type in _ASSETS.items()
+            for path in resource("assets").glob(pattern)
+        ),
     ]
 
 
-class _Assets(StaticFiles):
-    def file_response(self, *args: Any, **kwargs: Any) -> Response:
-        """Always revalidated: after an upgrade, old scripts would talk to a new server."""
-        response = super().file_response(*args, **kwargs)
-        response.headers["cache-control"] = "no-cache"
-        return response
+def _asset(path: Path, media_type: str) -> Route:
+    """Read in the event loop. `StaticFiles` would wait for the GIL at each hop to a thread."""
+
+    async def serve(_: Request) -> Response:
+        # After an upgrade, cached scripts would talk to a new server.
+        return Response(path.read_bytes(), 200, {"cache-control": "no-cache"}, media_type)
+
+    return Route(f"/hetq/assets/{path.relative_to(resource('assets')).as_posix()}", serve)
 
 
 def _program(now: Snapshot, _: str) -> bytes:

@@ -1,6 +1,6 @@
 """What one browser tab is looking at. The project itself is the studio's."""
 
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,7 +9,8 @@ from hetq.plan import Plan
 from hetq.result import NodeError, Preview, Rescale, Result
 from hetq.ui.overlays import OVERLAYS, Facts, Overlay
 from hetq.ui.pane import Pane
-from hetq.ui.studio import ERRORS, Studio
+from hetq.ui.studio import ERRORS, Studio, explain
+from hetq.ui.tally import Tally
 from hetq.ui.views import View, aten_view, lowered_view
 
 LEAST_ZOOM = {"overview": 0.6, "all": 0.15, "none": 0.15}
@@ -39,6 +40,8 @@ class Tab:
         """Whether its panels are for the offline report."""
         self.overlay_name = "actual"
         self.effects: list[dict[str, Any]] = []
+        self.holding = False
+        """Whether an edit of this tab's waits for the model to load."""
         self.panes = [Pane("aten")]
         self._reset()
 
@@ -64,16 +67,25 @@ class Tab:
         """The variant that the second pane shows."""
         self.plan_error: tuple[int, str] | None = None
         """Why the typed plan was refused, and under which revision."""
+        self._tally = Tally((), None)
         self._told: set[str] = set()
         self._overlay: tuple[tuple[object, ...], Overlay] | None = None
 
     def catch_up(self) -> None:
         """Takes the studio's latest snapshot, and asks for what this tab still lacks."""
         old, now = self.now, self.studio.now
+        if self.holding and not now.sketch:
+            now, self.holding = self.studio.past_sketch(), False
         self.now = now
-        if now.project is not old.project:
+        if now.opening is not old.opening:
             self._reset()
+            if old.sketch and now.load_error and now.project:
+                self.dialog = Dialog("open", {"sources": old.sources, "submitted": True})
+        elif old.sketch and now.project:
+            self._leave_sketch()
         if now.project is None:
+            for pane in self.panes if now.sketch else ():
+                self._supply(pane)
             return
         if now.result is not old.result:
             self._note_corrections()
@@ -97,7 +109,14 @@ class Tab:
     def selected_ops(self) -> list[str]:
         if not self.selection:
             return []
-        return [node.name for node in self.now.opened.graph.ops if node.name in self.selection]
+        return [node.name for node in self.now.graph.ops if node.name in self.selection]
+
+    @property
+    def tally(self) -> Tally:
+        """Of the whole model."""
+        if self._tally.ops is not self.now.graph.ops or self._tally.result is not self.result:
+            self._tally = Tally(self.now.graph.ops, self.result)
+        return self._tally
 
     @property
     def variant(self) -> Plan | None:
@@ -120,7 +139,7 @@ class Tab:
     def rescales(self, names: Collection[str]) -> list[Rescale]:
         delegates = self.result.delegates if self.result else ()
         found = [each for one in delegates for each in one.rescales if each.node in names]
-        order = {name: at for at, name in enumerate(self.now.opened.graph.nodes)} if found else {}
+        order = {name: at for at, name in enumerate(self.now.graph.nodes)} if found else {}
         return sorted(found, key=lambda each: order[each.node])
 
     @property
@@ -131,7 +150,7 @@ class Tab:
         if not self._overlay or any(
             a is not b for a, b in zip(inputs, self._overlay[0], strict=True)
         ):
-            self._overlay = inputs, kind.make(Facts(self.now.opened.graph, self.result, errors))
+            self._overlay = inputs, kind.make(Facts(self.now.graph, self.result, errors))
         return self._overlay[1]
 
     def errors(self) -> Mapping[str, NodeError] | None:
@@ -139,7 +158,7 @@ class Tab:
         return self.now.answers.get(ERRORS)
 
     def select(self, names: Iterable[str], *, reveal: bool = False) -> None:
-        self.selection = frozenset(names).intersection(self.now.opened.graph.nodes)
+        self.selection = frozenset(names).intersection(self.now.graph.nodes)
         self.focus = self.finding = None
         if reveal:
             self.reveal(range(len(self.panes)))
@@ -159,14 +178,37 @@ class Tab:
         for at, pane in enumerate(self.panes):
             pane.room = pane.room or kept.get(at, kept[0]).room
 
+    def once_open(self, action: Callable[[], None]) -> None:
+        """For an edit, which may be made while there is only a sketch."""
+
+        def act() -> None:
+            try:
+                action()
+            except Exception as error:
+                self.say(explain(error), "error")
+
+        if self.now.sketch:
+            self.holding = True
+            self.say("The edit will be made as soon as the model has loaded.")
+        self.studio.once_open(act)
+
     def effect(self, do: str, **arguments: Any) -> None:
         self.effects.append({"do": do, **arguments})
 
     def say(self, text: str, tone: Literal["plain", "warning", "error"] = "plain") -> None:
         self.effect("toast", text=text, tone=tone)
 
+    def _leave_sketch(self) -> None:
+        """The picture stays as it is, unless the project's graph is not the one that was drawn."""
+        view = aten_view(self.now.graph)
+        self._overlay = None
+        self.selection = self.selection.intersection(self.now.graph.nodes)
+        for pane in self.panes:
+            if pane.stage == "aten" and pane.view and pane.view.tree.nodes != view.tree.nodes:
+                pane.load(view)
+
     def _supply(self, pane: Pane) -> None:
-        stage, graph = pane.stage, self.now.opened.graph
+        stage, graph = pane.stage, self.now.graph
         if stage == "aten":
             view: View | None = pane.view or aten_view(graph)
         else:

@@ -4,18 +4,32 @@ The component talks to its `Tab` over a socket of its own. A rerun for each gest
 several times longer than the prediction that it waits for.
 """
 
+from collections.abc import Mapping
+
 import streamlit as st
+from streamlit import config
 
 from hetq.resources import resource
 
 PAGES = ("explorer", "summary", "boundaries", "debug", "accuracy", "plan")
 """Each has a file in `pages/` and a panel in `hetq.ui.panels`."""
 
+_OPTIONS = {
+    "browser.gatherUsageStats": False,
+    "client.toolbarMode": "minimal",
+    "server.enableAgentApi": False,
+    "server.fileWatcherType": "none",
+}
 _LOADER = """
 export default (component) => {
   import(`${location.origin}/hetq/assets/js/main.js`).then(({ mount }) => mount(component));
 };
 """
+
+
+def configure(more: Mapping[str, object] = {}) -> None:
+    for option, value in {**_OPTIONS, **more}.items():
+        config.set_option(option, value)
 
 
 def navigate() -> None:
