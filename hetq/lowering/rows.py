@@ -44,4 +44,5 @@ def as_it_runs(program: Program, backend: Backend) -> Program:
 
 def _by_row(step: Step) -> Step:
     op = step.op.replace(f"{step.base}.tensor", f"{_BY_ROW[step.base]}.default")
-    return replace(step, op=op, kwargs={}, parameters=())
+    args = (*step.args[:6], torch.float32) if step.base in ops.DEQUANTIZE else step.args
+    return replace(step, op=op, args=args, kwargs={}, parameters=())
