@@ -62,8 +62,13 @@ def total(spans: Iterable[Span], clock: Clock) -> Total:
     return Total(sum(figure.seconds for figure in known), len(known) == len(figures), sources)
 
 
+def unit_of(seconds: float) -> tuple[str, float]:
+    """The unit that suits this time, and its length in seconds."""
+    return next((u for u in (("s", 1.0), ("ms", 1e-3)) if seconds >= u[1]), ("µs", 1e-6))
+
+
 def duration(seconds: float) -> str:
-    unit, size = next((u for u in (("s", 1.0), ("ms", 1e-3)) if seconds >= u[1]), ("µs", 1e-6))
+    unit, size = unit_of(seconds)
     value = seconds / size
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
 

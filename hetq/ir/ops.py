@@ -24,6 +24,9 @@ CONVOLUTIONS = frozenset(
 MATMULS = frozenset({"linear", "addmm", "mm", "bmm", "matmul"})
 HEAVY = CONVOLUTIONS | MATMULS
 BATCH_NORMS = frozenset({"batch_norm", "_native_batch_norm_legit_no_training"})
+NORMS = frozenset(
+    {"layer_norm", "native_layer_norm", "rms_norm", "group_norm", "native_group_norm"}
+)
 CLAMPS = frozenset({"relu", "relu6", "hardtanh"})
 
 RESHAPES = frozenset(

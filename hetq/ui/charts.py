@@ -43,7 +43,7 @@ def histogram(floats: Histogram, clip: QParams | None, quantized: Histogram | No
             x = clip.scales[0] * (limit - clip.zero_points[0])
             shapes.append({"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1})
             shapes[-1]["line"] = line
-    return _figure(
+    return figure(
         bars,
         150 if quantized else 120,
         yaxis={"type": "log", "nticks": 4, "minorloglabels": "none"},
@@ -63,7 +63,7 @@ def channel_scales(qparams: QParams) -> str:
         mode="lines",
         hovertemplate="channel %{x}: %{y:.3g}<extra></extra>",
     )
-    return _figure([line], 96, yaxis={"nticks": 3, "exponentformat": "e"})
+    return figure([line], 96, yaxis={"nticks": 3, "exponentformat": "e"})
 
 
 @lru_cache(maxsize=4)
@@ -83,7 +83,7 @@ def shares(measures: tuple[str, ...], rows: tuple[tuple[str, str, tuple[float, .
         )
         for name, colour, values in rows
     ]
-    return _figure(
+    return figure(
         bars,
         124,
         barmode="stack",
@@ -110,7 +110,7 @@ def ranking(bars: tuple[Bar, ...]) -> str:
         hoverinfo="none",
     )
     labels = [escape(bar.label if len(bar.label) < 30 else f"…{bar.label[-28:]}") for bar in bars]
-    return _figure(
+    return figure(
         [trace],
         _ROW * len(bars) + 12,
         bargap=0.4,
@@ -140,10 +140,10 @@ def sqnr_along(points: tuple[tuple[str, float, float], ...]) -> str:
             ("so far", so_far, "lines", PALETTE[0]),
         )
     ]
-    return _figure(traces, 160, showlegend=True, yaxis={"ticksuffix": " dB", "nticks": 5})
+    return figure(traces, 160, showlegend=True, yaxis={"ticksuffix": " dB", "nticks": 5})
 
 
-def _figure(traces: Sequence[Any], height: int, **layout: Any) -> str:
+def figure(traces: Sequence[Any], height: int, **layout: Any) -> str:
     axis = {"gridcolor": _GRID, "zeroline": False, "automargin": True, "fixedrange": True}
     base: Mapping[str, Any] = {
         "template": "none",

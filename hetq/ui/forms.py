@@ -111,9 +111,11 @@ def save_target(tab: Tab, fields: dict[str, str]) -> None:
     )
     tab.dialog = _target_form(old, name, target, "default" in fields)
     with errors_in_dialog(tab):
+        speed = typed_numbers(fields, "speed:")
+        settings = target.model_dump() | {"speed": speed or None}
         if name != old and name in plan.targets:
             raise InputError(f"There is already a target named {name!r}.")
-        changed = _with_target(plan, old, name, target, default="default" in fields)
+        changed = _with_target(plan, old, name, settings, default="default" in fields)
         tab.studio.edit(f"{'Change' if old else 'Add'} {name}", lambda p: p.edit(changed))
         tab.dialog = None
 
@@ -131,7 +133,7 @@ def remove_target(tab: Tab, target: str) -> None:
         tab.dialog = None
 
 
-def _with_target(plan: Plan, old: str | None, name: str, target: Target, *, default: bool) -> Plan:
+def _with_target(plan: Plan, old: str | None, name: str, target: object, *, default: bool) -> Plan:
     def renamed(each: str) -> str:
         return name if each == old else each
 
@@ -204,6 +206,19 @@ def typed_path(typed: str) -> str | None:
     """No shell has expanded what is typed in the page."""
     path = typed.strip()
     return (str(Path.home() / path[2:]) if path.startswith("~/") else path) or None
+
+
+def typed_numbers(fields: Mapping[str, str], prefix: str) -> dict[str, float]:
+    """The fields with this prefix that are not empty. The plan's schema judges the values."""
+    numbers = {}
+    for key, typed in fields.items():
+        if (name := key.removeprefix(prefix)) != key and typed.strip():
+            try:
+                numbers[name] = float(typed)
+            except ValueError:
+                hint = " Use a point for decimals, and no commas." if "," in typed else ""
+                raise InputError(f"{typed.strip()!r} is not a number.{hint}") from None
+    return numbers
 
 
 def _editing(tab: Tab) -> str | None:

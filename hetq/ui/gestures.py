@@ -11,7 +11,7 @@ from hetq.graph import selection
 from hetq.graph.layout import Point
 from hetq.graph.model import Stage
 from hetq.plan import Plan
-from hetq.ui import forms, planning, text
+from hetq.ui import forms, planning, text, weighing
 from hetq.ui.overlays import OVERLAYS
 from hetq.ui.panels import COLUMNS, PANELS
 from hetq.ui.tab import LEAST_ZOOM, Dialog, Tab, TableOrder
@@ -50,6 +50,7 @@ for _form in (
     forms.save_target,
     forms.remove_target,
     *planning.GESTURES,
+    *weighing.GESTURES,
 ):
     gesture(_form)
 

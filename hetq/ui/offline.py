@@ -51,7 +51,9 @@ def offline_report(project: "Project", result: Result) -> str:
     pane.load(view)
     assert pane.outline
     overlays = {
-        name: kind.make(Facts(project.graph, result, errors)) for name, kind in OVERLAYS.items()
+        name: kind.make(Facts(project.graph, result, errors))
+        for name, kind in OVERLAYS.items()
+        if not kind.needs_costs
     }
     items = [item for item in view.tree.items.values() if item.id]
     painters = {name: Painter(view, result, overlay) for name, overlay in overlays.items()}

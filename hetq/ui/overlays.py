@@ -4,9 +4,10 @@ import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, pairwise
 
+from hetq.costs import Clock, Costs
 from hetq.graph.model import Graph, Node
 from hetq.plan import PORTABLE, Plan
 from hetq.result import NodeError, Result
@@ -37,6 +38,7 @@ class Facts:
     graph: Graph
     result: Result | None
     errors: Mapping[str, NodeError] | None
+    costs: Costs | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,15 +60,16 @@ class OverlayKind:
     title: str
     make: Callable[[Facts], Overlay]
     needs_errors: bool = False
+    needs_costs: bool = False
 
 
 OVERLAYS: dict[str, OverlayKind] = {}
 Maker = Callable[[Facts], Overlay]
 
 
-def overlay(name: str, title: str, *, needs_errors: bool = False) -> Callable[[Maker], Maker]:
+def overlay(name: str, title: str, **needs: bool) -> Callable[[Maker], Maker]:
     def register(make: Maker) -> Maker:
-        OVERLAYS[name] = OverlayKind(title, make, needs_errors)
+        OVERLAYS[name] = OverlayKind(title, make, **needs)
         return make
 
     return register
@@ -148,7 +151,27 @@ def _so_far(facts: Facts) -> Overlay:
     return _sqnr({name: error.so_far_db for name, error in (facts.errors or {}).items()})
 
 
-def _magnitudes(values: Mapping[str, int], write: Callable[[float], str]) -> Overlay:
+@overlay("host_time", "Time on this host", needs_costs=True)
+def _host_time(facts: Facts) -> Overlay:
+    return _times(facts, "host")
+
+
+@overlay("device_time", "Time on the device", needs_costs=True)
+def _device_time(facts: Facts) -> Overlay:
+    return _times(facts, "device")
+
+
+def _times(facts: Facts, clock: Clock) -> Overlay:
+    """A tilde marks an op's share of a delegate that was timed whole."""
+    if not facts.costs or not (seconds := facts.costs.by_node(facts.graph, clock)):
+        return Overlay({}, {})
+    made = _magnitudes(seconds, text.duration)
+    shared = {name for span in facts.costs.spans if len(span.nodes) > 1 for name in span.nodes}
+    notes = {name: "~" * (name in shared) + note for name, note in (made.notes or {}).items()}
+    return replace(made, notes=notes)
+
+
+def _magnitudes(values: Mapping[str, float], write: Callable[[float], str]) -> Overlay:
     """Each class reaches three times as far as the one before. Zero has no class."""
     top = max(values.values(), default=0)
     limits = [top / 3**step for step in reversed(range(len(RAMP)))]

@@ -73,9 +73,7 @@ def main_tables(tab: Tab) -> Tables:
         found=found,
         problem=problem,
         legend={label: c for label, c in overlay.legend.items() if label in used or overlay.ranked},
-        measuring=OVERLAYS[tab.overlay_name].needs_errors
-        and not used
-        and ERRORS not in now.failures,
+        measuring=not used and _awaited(tab),
         moved=list(tab.tally.moved),
         **common,
     )
@@ -104,6 +102,13 @@ def dock_tables(tab: Tab) -> Tables:
     if tab.now.sketch and tab.page != "explorer":
         return {"dock": {"dock": render("loading", part="dock")}}
     return {"dock": {"dock": PANELS[tab.page](tab) if tab.now.model else ""}}
+
+
+def _awaited(tab: Tab) -> bool:
+    """Whether what the overlay shows is still being measured."""
+    kind, now = OVERLAYS[tab.overlay_name], tab.now
+    key = ERRORS if kind.needs_errors else tab.costs_key if kind.needs_costs else None
+    return key is not None and key not in {*now.answers, *now.failures} and not now.failure
 
 
 def _dialog(tab: Tab) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from hetq.inputs.sketch import Sketch, sketch_model
 from hetq.plan import Plan
 from hetq.result import Finding, Progress, Result
 from hetq.saving import Keeper, Sources
+from hetq.ui.searcher import Searcher
 
 if TYPE_CHECKING:
     from hetq.project import Project
@@ -96,6 +97,11 @@ class Snapshot:
         return self.result.plan if self.result else self.opened.plan
 
     @property
+    def subject(self) -> object:
+        """Stays the same while only the plan changes."""
+        return self.opening, self.sources.data, self.sources.eval_data
+
+    @property
     def checked(self) -> bool:
         """Whether verifying has ended. It stops short of "verified" if lowering found errors."""
         return VERIFY in self.answers
@@ -140,6 +146,7 @@ class Studio:
         self.trusted = {sources.model}
         """The models that may run code: named on the command line, or confirmed in the page."""
         self.listeners: set[Callable[[], None]] = set()
+        self.searcher = Searcher(self._update, explain)
         self._lock = threading.RLock()
         self._opening: object = None
         self._repredicting = threading.Lock()

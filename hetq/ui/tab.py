@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from hetq.costs import Costs
 from hetq.graph.model import Node, Stage
 from hetq.plan import Plan
 from hetq.result import NodeError, Preview, Rescale, Result
@@ -29,6 +30,15 @@ class TableOrder:
     column: str = "order"
     descending: bool = False
     page: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """An ETDump. It is of one revision's program."""
+
+    revision: int
+    path: str
+    mhz: float
 
 
 class Tab:
@@ -67,6 +77,7 @@ class Tab:
         """The variant that the second pane shows."""
         self.plan_error: tuple[int, str] | None = None
         """Why the typed plan was refused, and under which revision."""
+        self.trace: Trace | None = None
         self._tally = Tally((), None)
         self._told: set[str] = set()
         self._overlay: tuple[tuple[object, ...], Overlay] | None = None
@@ -92,8 +103,9 @@ class Tab:
         if self.drawn:
             self.studio.confirm()
             self._tell_of_saving()
-        linking = self.page in ("boundaries", "debug", "accuracy") or self.variant
-        if linking or self.download_revision == now.revision:
+        linking = self.page in ("boundaries", "debug", "accuracy", "cost") or self.variant
+        timing = OVERLAYS[self.overlay_name].needs_costs
+        if linking or timing or self.download_revision == now.revision:
             self.studio.verify()
         self._deliver()
         for pane in self.panes:
@@ -146,16 +158,33 @@ class Tab:
     def overlay(self) -> Overlay:
         kind = OVERLAYS[self.overlay_name]
         errors = self.errors() if kind.needs_errors else None
-        inputs = (kind, self.result, errors)
+        costs = self.costs() if kind.needs_costs else None
+        inputs = (kind, self.result, errors, costs)
         if not self._overlay or any(
             a is not b for a, b in zip(inputs, self._overlay[0], strict=True)
         ):
-            self._overlay = inputs, kind.make(Facts(self.now.graph, self.result, errors))
+            self._overlay = inputs, kind.make(Facts(self.now.graph, self.result, errors, costs))
         return self._overlay[1]
 
     def errors(self) -> Mapping[str, NodeError] | None:
         self.studio.ask(ERRORS, lambda project: project.node_errors())
         return self.now.answers.get(ERRORS)
+
+    @property
+    def current_trace(self) -> Trace | None:
+        return self.trace if self.trace and self.trace.revision == self.now.revision else None
+
+    @property
+    def costs_key(self) -> Hashable:
+        return "costs", self.current_trace
+
+    def costs(self) -> Costs | None:
+        """Timed only once verifying has ended, so that the two do not compete."""
+        trace = self.current_trace
+        options: dict[str, Any] = {"etdump": trace.path, "etdump_mhz": trace.mhz} if trace else {}
+        if self.now.checked:
+            self.studio.ask(self.costs_key, lambda project: project.costs(**options))
+        return self.now.answers.get(self.costs_key)
 
     def select(self, names: Iterable[str], *, reveal: bool = False) -> None:
         self.selection = frozenset(names).intersection(self.now.graph.nodes)

@@ -4,7 +4,14 @@ import math
 import re
 from collections.abc import Sequence
 
+from hetq.costs import duration as duration
 from hetq.graph.model import QParams, Tensor
+
+EVIDENCE = {
+    "runtime": "Measured on the ExecuTorch runtime",
+    "reference": "Measured on the compiled bytes, partly with a reference model",
+    "simulated": "Partly simulated, as a backend cannot run on this machine",
+}
 
 
 def count(number: int, noun: str) -> str:

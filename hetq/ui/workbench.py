@@ -11,7 +11,7 @@ from streamlit import config
 
 from hetq.resources import resource
 
-PAGES = ("explorer", "summary", "boundaries", "debug", "accuracy", "plan")
+PAGES = ("explorer", "summary", "boundaries", "debug", "accuracy", "cost", "auto", "plan")
 """Each has a file in `pages/` and a panel in `hetq.ui.panels`."""
 
 _OPTIONS = {

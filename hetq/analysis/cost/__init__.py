@@ -98,7 +98,7 @@ def unknowns(spans: Iterable[Span]) -> Iterator[str]:
         span for span in missing if span.kind == "delegate" and not (span.host and span.on_cpu)
     )
     for target in dict.fromkeys(span.target for span in delegates):
-        yield f"Nothing tells what {target} costs. Give it a speed in the plan, or load an ETDump."
+        yield f"The cost of {target} is unknown. Give it a speed in the plan, or load an ETDump."
     if any(span.kind == "transfer" for span in missing):
         yield (
             "The plan does not say what a transfer to or from an NPU costs. Give device.transfers: "

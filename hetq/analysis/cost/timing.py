@@ -3,7 +3,7 @@
 import math
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from hetq.analysis.jobs import Linked, quantized
 from hetq.errors import InputError
+from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Step, map_leaves
 from hetq.ir.tensors import Contents
@@ -71,9 +72,19 @@ class TimeOnHost:
             file = Path(folder, "run.etdump")
             loaded.write_etdump_result_to_file(str(file), str(file.with_suffix(".bin")))
             ticks = _ticks(program, emitted, runs(file.read_bytes()))
+        # Equal conversions get one time, so that chance cannot favour one target over another.
+        kinds = {
+            step.name: repr((step.op, step.value, [program.values[n] for n in step.reads]))
+            if step.reads and step.base in ops.QDQ
+            else step.name
+            for step in program.steps
+        }
+        fastest: dict[str, float] = defaultdict(lambda: math.inf)
         for name, counts in ticks.items():
-            number, _, step = name.removeprefix("p").partition("_")
-            times[int(number)][step] = min(counts) / 1e9
+            fastest[kinds[name]] = min(fastest[kinds[name]], *counts)
+        for name, kind in kinds.items():
+            number, _, own = name.removeprefix("p").partition("_")
+            times[int(number)][own] = fastest[kind] / 1e9
         return times
 
     def _pieces(self, contents: Contents) -> Iterator[tuple[Program, list[Any]]]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
+from hetq.ir import ops
 from hetq.ir.describe import macs
 from hetq.ir.program import Weight
 from hetq.lowering.model import FloatModel
@@ -25,7 +26,9 @@ def blocks_of(model: FloatModel, pinned: Mapping[str, str]) -> list[Units]:
         if macs(model.program, step) or (step.base == "embedding" and any(step.find(Weight)))
     }
     depths = range(max((len(model.steps[unit][0].scope) for unit in order), default=0), 0, -1)
-    levels = (_runs(model, order, heavy, depth) for depth in (None, *depths))
+    # A norm is cheap but fragile, so it is a block of its own where there is room.
+    norms = {unit for unit in order if model.operator(unit) in ops.NORMS}
+    levels = (_runs(model, order, h, d) for d in (None, *depths) for h in (heavy | norms, heavy))
     runs = next((level for level in levels if len(level) <= MOST_BLOCKS and len(level) > 1), None)
     if runs is None or len(runs) < MOST_BLOCKS // 8 <= len(heavy):
         # The modules are too many or too few to go by.
@@ -56,7 +59,7 @@ def names_of(model: FloatModel, blocks: Sequence[Units]) -> Iterator[str]:
     seen = set[str]()
     for units in blocks:
         steps = [step for unit in units for step in model.steps[unit]]
-        main = [step for step in steps if macs(model.program, step)] or steps
+        main = [step for step in steps if macs(model.program, step)] or steps[:1]
         paths = (step.scope[-1].path.split(".") if step.scope else [] for step in main)
         shared = []
         for parts in zip(*paths, strict=False):

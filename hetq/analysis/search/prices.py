@@ -31,7 +31,7 @@ from hetq.plan import Plan
 HOST, UNPRICED, DEVICE, BYTES, DELEGATES = range(5)
 """The entries of a price. A span counts for one of the first three, which are never added."""
 TIERS = (HOST, UNPRICED, DEVICE)
-TIE = 1e-3
+TIES = {HOST: 0.04, UNPRICED: 1e-3, DEVICE: 1e-3}
 """Within this share, two prices are the same in one tier, and the next one decides."""
 Price = np.ndarray
 _PAIRS = 2
@@ -56,9 +56,10 @@ def price_of(spans: Iterable[Span]) -> Price:
 
 def cheaper(first: Price, second: Price, share: float = 1.0) -> bool:
     """Whether it is under this share of the second, in the first tier in which they differ."""
-    for tier in TIERS:
-        if not math.isclose(first[tier], second[tier], rel_tol=TIE, abs_tol=1e-12):
-            return bool(first[tier] < share * second[tier])
+    tiers = [tier for tier in TIERS if first[tier] or second[tier]]
+    for tier in tiers:
+        if tier == tiers[-1] or not math.isclose(first[tier], second[tier], rel_tol=TIES[tier]):
+            return bool(first[tier] < share * second[tier] * (1 - 1e-9))
     return False
 
 

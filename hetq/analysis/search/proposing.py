@@ -12,7 +12,7 @@ from hetq.lowering.scheduler import Work
 from hetq.result import Accuracy
 
 _BISECTIONS = 5
-_HOPELESS = 4
+_HOPELESS = 3
 """Errors add closely enough that this many times the noise that is allowed cannot pass."""
 
 
@@ -72,15 +72,15 @@ class Proposer:
         cheapest = self._solver.cheapest(math.inf, self.failed)
         if cheapest is None or self.passes(cheapest):
             return cheapest
-        allowance = self._bisect(self._solver.noise(cheapest))
+        self._bisect(self._solver.noise(cheapest))
         if not self.best() and (safe := self._solver.quietest(power(self.bar), but=self.failed)):
             self.passes(safe)
         for tier in TIERS:
-            self._undercut(tier, max(allowance, power(self.bar)))
+            self._undercut(tier)
         return self.best()
 
-    def _bisect(self, too_much: float) -> float:
-        """The most noise that the solver may be allowed, for its answer still to pass."""
+    def _bisect(self, too_much: float) -> None:
+        """Seeks the most noise that the solver may be allowed, for its answer still to pass."""
         low, high = 0.0, too_much
         allowance = min(power(self.bar), high / 2)
         for _ in range(_BISECTIONS):
@@ -91,14 +91,16 @@ class Proposer:
                 high = min(allowance, self._solver.noise(placement))
             # Near the floor's own noise at first: that is where the answer is if errors add.
             allowance = min(math.sqrt(low * high), 2 * low) if low else high / 4
-        return low
 
-    def _undercut(self, tier: int, allowance: float) -> None:
+    def _undercut(self, tier: int) -> None:
         """Tries the most accurate placements that are cheaper than the best so far."""
         misses = 0
         while misses < self._data.patience and (best := self.best()):
             if (price := self._prices.of(best))[tier] <= 0:
                 return
+            allowance = self._solver.noise(best)
+            if self._top1_drop is None or allowance < 1e-12:
+                allowance = max(allowance, power(self.bar))
             rival = self._solver.quietest(allowance, (price, tier), self.simulated)
             if rival is None or self._solver.noise(rival) > _HOPELESS * allowance:
                 return

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import lil_array
 
-from hetq.analysis.search.prices import TIE, TIERS, Price, Prices
+from hetq.analysis.search.prices import TIERS, TIES, Price, Prices
 from hetq.analysis.search.survey import Choice
 
 Placement = tuple[Choice, ...]
@@ -63,7 +63,7 @@ class Solver:
             if not (found := self._solve(weights, rows, but)):
                 break
             placement, least = found
-            rows.append((weights, least + TIE * abs(least) + 1e-7))
+            rows.append((weights, least + TIES[tier] * abs(least) + 1e-7))
         return placement
 
     def quietest(
@@ -78,7 +78,7 @@ class Solver:
             price, last = under
             for tier in TIERS[: TIERS.index(last) + 1]:
                 if scale := self._scale[tier]:
-                    most = price[tier] * (0.99 if tier == last else 1 + TIE)
+                    most = price[tier] * (0.99 if tier == last else 1 + TIES[tier])
                     rows.append((self._prices[:, tier] / scale, most / scale))
         # Among placements that lose nothing, such as float ones, it takes a cheap one.
         cost = (self._prices / np.where(self._scale, self._scale, 1))[:, TIERS] @ [1, 0.1, 0.01]
@@ -89,7 +89,7 @@ class Solver:
         """The least that an entry of the price can be."""
         scale = self._scale[entry] or 1
         found = self._solve(self._prices[:, entry] / scale, [], ())
-        return found[1] * scale * (1 + TIE) if found else math.inf
+        return found[1] * scale * 1.001 if found else math.inf
 
     def _solve(
         self, weights: np.ndarray, rows: Sequence[_Row], but: Collection[Placement]

@@ -10,7 +10,6 @@ from hetq.lowering.calibration import Stats
 from hetq.lowering.guards.flow import CARRIERS, upstream
 from hetq.lowering.model import FloatModel
 
-_NORMS = {"layer_norm", "native_layer_norm", "rms_norm", "group_norm", "native_group_norm"}
 _SPREAD = 90
 """With a range this many times the median magnitude, 8 bits give a typical value under 20 dB."""
 _HEAVY_SPREAD = 300
@@ -27,7 +26,7 @@ def at_8_bits(model: FloatModel, stats: Mapping[str, Stats]) -> Iterator[tuple[s
         if step.base == "scaled_dot_product_attention":
             if step.arguments.get("is_causal") or step.arguments.get("attn_mask"):
                 yield unit, "its mask would swamp the scores in 8 bits"
-        elif step.base in _NORMS and seen and max(-seen.low, seen.high) > _OUTLIER * seen.rms:
+        elif step.base in ops.NORMS and seen and max(-seen.low, seen.high) > _OUTLIER * seen.rms:
             yield unit, "its input has outliers, which leave nothing of a variance in 8 bits"
         elif step.origin in narrow and "pool" in step.base and not is_global_pool(step):
             yield unit, "a pool works on its input's scale, too coarse for this average in 8 bits"
@@ -36,7 +35,7 @@ def at_8_bits(model: FloatModel, stats: Mapping[str, Stats]) -> Iterator[tuple[s
 def residuals(model: FloatModel, stats: Mapping[str, Stats]) -> dict[str, str]:
     """A transformer's residual stream has a few huge values, and a norm then magnifies the rest."""
     program = model.program
-    norms = [step.name for step in program.steps if step.base in _NORMS]
+    norms = [step.name for step in program.steps if step.base in ops.NORMS]
     stream = upstream(program, norms, lambda step: ops.family(step.base) in CARRIERS) - set(norms)
     stream |= {name for step in program.steps if step.name in stream for name in step.reads}
     stream |= {program.by_name[name].reads[0] for name in norms if program.by_name[name].reads}
@@ -74,7 +73,7 @@ def is_global_pool(step: Step) -> bool:
 
 def hopeless_norms(program: Program, stats: Mapping[str, Stats]) -> Iterator[str]:
     for step in program.steps:
-        seen = stats.get(step.reads[0]) if step.base in _NORMS and step.reads else None
+        seen = stats.get(step.reads[0]) if step.base in ops.NORMS and step.reads else None
         if seen and seen.low < 0 and seen.spread > _HEAVY_SPREAD:
             yield step.name
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 
 from hetq.ui.panels.accuracy import accuracy
+from hetq.ui.panels.auto import auto
 from hetq.ui.panels.boundaries import boundaries
+from hetq.ui.panels.cost import cost
 from hetq.ui.panels.debug import debug
 from hetq.ui.panels.inspector import group_reasons, inspector
 from hetq.ui.panels.plan import plan
@@ -16,6 +18,8 @@ PANELS: Mapping[str, Callable[[Tab], str]] = {
     "boundaries": boundaries,
     "debug": debug,
     "accuracy": accuracy,
+    "cost": cost,
+    "auto": auto,
     "plan": plan,
 }
 

@@ -10,11 +10,6 @@ from hetq.ui.studio import ERRORS
 from hetq.ui.tab import Tab
 
 _WORST = 8
-_EVIDENCE = {
-    "runtime": "Measured on the ExecuTorch runtime",
-    "reference": "Measured on the compiled bytes, partly with a reference model",
-    "simulated": "Partly simulated, as a backend cannot run on this machine",
-}
 
 
 def accuracy(tab: Tab) -> str:
@@ -50,7 +45,6 @@ def accuracy(tab: Tab) -> str:
         "panels/accuracy",
         tab=tab,
         result=result,
-        evidence=_EVIDENCE,
         errors=errors,
         failure=tab.now.failures.get(ERRORS),
         worst=charts.ranking(worst) if worst else None,

@@ -1,0 +1,37 @@
+"""An inference's time, by region and by boundary, on each clock."""
+
+from hetq.costs import CLOCKS, Costs, total
+from hetq.ui import cost_charts
+from hetq.ui.markup import render
+from hetq.ui.overlays import target_colours
+from hetq.ui.tab import Tab
+
+_ROWS = 12
+
+
+def cost(tab: Tab) -> str:
+    now, costs = tab.now, tab.costs()
+    colours = target_colours(now.plan)
+    return render(
+        "panels/cost",
+        tab=tab,
+        costs=costs,
+        failure=now.failures.get(tab.costs_key) or now.failure,
+        trace=tab.current_trace,
+        device=now.plan.device,
+        colours=colours,
+        total=total,
+        timelines={
+            clock: cost_charts.timeline(costs.spans, clock, tuple(colours.items()))
+            for clock in CLOCKS
+            if costs and total(costs.spans, clock).sources
+        },
+        regions=list(costs.regions.items()) if costs else [],
+        boundaries=_heaviest(costs) if costs else [],
+        rows=_ROWS,
+    )
+
+
+def _heaviest(costs: Costs) -> list[tuple[str, object]]:
+    ranked = sorted(costs.boundaries.items(), key=lambda each: -sum(s.nbytes for s in each[1]))
+    return list(ranked[:_ROWS])
