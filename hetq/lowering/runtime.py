@@ -5,8 +5,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from executorch.runtime import Runtime  # before the kernels, which register with it
+from executorch.runtime import Runtime
 
+# After the runtime. Loaded before it, they make XNNPACK run some ten times slower.
 import executorch.kernels.quantized  # noqa: F401  # isort: skip
 
 from hetq.ir import ops

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 Times = dict[str, float]
 """Seconds, by step."""
-_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 30, 1.5
+_FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 30, 1.0
 
 
 @dataclass(frozen=True)

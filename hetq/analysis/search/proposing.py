@@ -12,6 +12,8 @@ from hetq.lowering.scheduler import Work
 from hetq.result import Accuracy
 
 _BISECTIONS = 5
+_NEAR_MISS_DB = 0.05
+"""For each try that can be afforded."""
 _HOPELESS = 3
 """Errors add closely enough that this many times the noise that is allowed cannot pass."""
 
@@ -89,8 +91,17 @@ class Proposer:
                 low = allowance
             else:
                 high = min(allowance, self._solver.noise(placement))
-            # Near the floor's own noise at first: that is where the answer is if errors add.
             allowance = min(math.sqrt(low * high), 2 * low) if low else high / 4
+            if placement and self._top1_drop is None:
+                # The sum of errors is off by a nearly constant factor, which this one shows.
+                aim = self._solver.noise(placement) / power(self._margin(placement))
+                if aim <= 1.05 * low or high <= 1.05 * low:
+                    return
+                allowance = aim if aim < high else allowance
+
+    def _margin(self, placement: Placement) -> float:
+        """In dB over the bar."""
+        return self.simulated[placement].sqnr_db - self.bar
 
     def _undercut(self, tier: int) -> None:
         """Tries the most accurate placements that are cheaper than the best so far."""
@@ -105,3 +116,6 @@ class Proposer:
             if rival is None or self._solver.noise(rival) > _HOPELESS * allowance:
                 return
             misses = 0 if self.passes(rival) else misses + 1
+            # They come quietest first, so after a clear miss the rest will miss too.
+            if self._margin(rival) < -_NEAR_MISS_DB * self._data.patience:
+                return

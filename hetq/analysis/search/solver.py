@@ -78,7 +78,7 @@ class Solver:
             price, last = under
             for tier in TIERS[: TIERS.index(last) + 1]:
                 if scale := self._scale[tier]:
-                    most = price[tier] * (0.99 if tier == last else 1 + TIES[tier])
+                    most = price[tier] * (0.98 if tier == last else 1 + TIES[tier])
                     rows.append((self._prices[:, tier] / scale, most / scale))
         # Among placements that lose nothing, such as float ones, it takes a cheap one.
         cost = (self._prices / np.where(self._scale, self._scale, 1))[:, TIERS] @ [1, 0.1, 0.01]
@@ -109,7 +109,8 @@ class Solver:
             constraints=constraints,
             integrality=self._marks(self._choices),
             bounds=Bounds(0, 1 - self._marks(self.banned)),
-            options={"mip_rel_gap": 1e-3, "time_limit": _SECONDS},
+            # With presolve, HiGHS prints to the terminal, and is no faster on so few variables.
+            options={"mip_rel_gap": 1e-3, "time_limit": _SECONDS, "presolve": False},
         )
         if found.x is None:
             return None
