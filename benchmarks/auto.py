@@ -1,6 +1,6 @@
 """What `hetq auto` finds, and what finding it takes. Prints Markdown tables.
 
-uv run python benchmarks/auto.py plans [NAME[:FLOOR] ...]
+uv run python benchmarks/auto.py plans [NAME ...]
 uv run python benchmarks/auto.py search [--repeats 3]
 uv run python benchmarks/auto.py exhaustive [--repeats 3]
 """
@@ -23,7 +23,13 @@ import hetq
 from hetq.analysis.sqnr import Power
 from hetq.upstream.etdump import use_one_thread
 
-FLOORS = {"resnet18": 36, "vit": 28, "distilbert": 25, "whisper_encoder": 25}
+FLOORS = {
+    "resnet18": (36, 44),
+    "vit": (28, 35),
+    "distilbert": (25, 30),
+    "whisper_encoder": (25, 32),
+}
+FOUND: list[str] = []
 CPU = {
     "int8": {"backend": "xnnpack"},
     "dynamic": {"backend": "xnnpack", "quantization": "int8-dynamic"},
@@ -54,36 +60,38 @@ def opened(name: str, seed: int = 0) -> list[tuple[torch.Tensor, ...]]:
     return [tuple(t.contiguous() for t in sample) for sample in models.samples(name, 16, seed)]
 
 
-def sqnr(pte: bytes, module: Any, samples: list[tuple[torch.Tensor, ...]]) -> float:
+def sqnrs(ptes: dict[Any, Any], module: Any, samples: list[Any]) -> dict[Any, float]:
     """Of the worst output, by the runtime and the eager model alone."""
-    program = Runtime.get().load_program(pte)
-    powers = []
-    for sample in samples:
-        with torch.no_grad():
-            wanted = torch.utils._pytree.tree_leaves(module(*sample))
-        got = program.load_method("forward").execute(sample)
-        powers.append([Power.between(a, b) for a, b in zip(wanted, got, strict=True)])
-    return min(sum(column, Power()).db for column in zip(*powers, strict=True))
+    with torch.no_grad():
+        wanted = [torch.utils._pytree.tree_leaves(module(*sample)) for sample in samples]
+    found = {}
+    for key, pte in ptes.items():
+        program = Runtime.get().load_program(pte)
+        got = (program.load_method("forward").execute(sample) for sample in samples)
+        powers = [list(map(Power.between, *pair)) for pair in zip(wanted, got, strict=True)]
+        found[key] = min(sum(column, Power()).db for column in zip(*powers, strict=True))
+    return found
 
 
-def plans(name: str, floor: float) -> None:
+def plans(name: str) -> None:
     module, example = getattr(models, name)()
     program, samples, unseen = torch.export.export(module, example), opened(name), opened(name, 1)
+    ptes: dict[Any, bytes | None] = {}
+    searches = {}
     with hetq.open(program, samples, {"targets": CPU, "default": "int8"}, eval_data=unseen) as p:
-        seconds, found = timed(lambda: p.auto(min_sqnr_db=floor))
-        ptes = {"found": found.result.pte}
+        for floor in FLOORS[name]:
+            searches[floor], found = timed(lambda floor=floor: p.auto(min_sqnr_db=floor))
+            ptes[floor] = found.result.pte
         ptes |= {t: p.try_plan({"targets": CPU, "default": t}).pte for t in CPU}
     ptes["stock"] = stock.edit(copy.deepcopy(program), samples).to_executorch().buffer
-    built = {key: pte for key, pte in ptes.items() if pte}
-    times = dict(zip(built, run_times(list(built.values()), samples[0]), strict=True))
-    db = {key: sqnr(pte, module, unseen) for key, pte in built.items()}
-    cells = [f"{times[k] * 1e3:.1f} ms, {db[k]:.1f} dB" if k in db else "not built" for k in ptes]
-    best = min(times[key] for key in built if key != "found" and db[key] >= floor)
-    print(
-        f"| {name} | {floor:g} dB | {' | '.join(cells)} | {best / times['found']:.2f}x "
-        f"| {seconds:.0f} s |",
-        flush=True,
-    )
+    times = dict(zip(ptes, run_times(list(ptes.values()), samples[0]), strict=True))
+    db = sqnrs(ptes, module, unseen)
+    cells = {key: f"{times[key] * 1e3:.1f} ms, {db[key]:.1f} dB" for key in ptes}
+    print(f"| {name} | {' | '.join(cells[key] for key in (*CPU, 'stock'))} |", flush=True)
+    for floor, seconds in searches.items():
+        best = min((key for key in (*CPU, "stock") if db[key] >= floor), key=times.__getitem__)
+        gain = f"{times[best] / times[floor]:.2f}x {best}"
+        FOUND.append(f"| {name} | {floor} dB | {cells[floor]} | {gain} | {seconds:.0f} s |")
 
 
 def search(repeats: int) -> None:
@@ -100,7 +108,7 @@ def search(repeats: int) -> None:
         for _ in range(repeats):
             workers = warm_workers()
             with hetq.open(program, samples, plan, executor=workers) as project:
-                seconds, found = timed(lambda p=project: p.auto(min_sqnr_db=FLOORS["resnet18"]))
+                seconds, found = timed(lambda p=project: p.auto(min_sqnr_db=FLOORS["resnet18"][0]))
             workers.shutdown()
             assert found.met
             times.append(seconds)
@@ -166,7 +174,8 @@ if __name__ == "__main__":
         exhaustive(arguments.repeats)
     else:
         use_one_thread()
-        print(f"| Model | Floor | Found | {' | '.join(CPU)} | Stock | Speed-up | Search |")
-        print("|---|" + "--:|" * 8)
-        for name, _, floor in (given.partition(":") for given in arguments.names):
-            plans(name, float(floor or FLOORS[name]))
+        print(f"| Model | {' | '.join(CPU)} | Stock |\n|---|--:|--:|--:|--:|")
+        for name in arguments.names:
+            plans(name)
+        print("\n| Model | Floor | Found | Against the best baseline that meets it | Search |")
+        print("|---|--:|--:|--:|--:|", *FOUND, sep="\n")

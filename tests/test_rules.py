@@ -6,6 +6,7 @@ from hetq.errors import InputError
 from hetq.graph.model import Graph, ModuleCall, Node
 from hetq.plan import STARTER_PLAN, Rule, parse_plan
 from hetq.plan.rules import matches, requested_targets, with_selection
+from hetq.plan.wording import with_placement
 
 
 def op(name, kind, *paths):
@@ -69,3 +70,22 @@ def test_the_last_placement_of_each_op_wins_and_survives_saving(placements):
         expected |= dict.fromkeys(selection, target)
     assert parse_plan(plan.to_json()) == plan
     assert requested_targets(plan, GRAPH) == expected
+
+
+@given(st.lists(st.sampled_from(list(STARTER_PLAN.targets)), min_size=7, max_size=7), st.booleans())
+def test_a_placement_is_worded_exactly_and_keeps_the_users_rules_last(targets, pinned):
+    wanted = dict(zip(GRAPH.nodes, targets, strict=True))
+    kept = [Rule(target="npu_b", ops=("relu",))] * pinned
+    free = {name: target for name, target in wanted.items() if not (pinned and "relu" in name)}
+    plan = parse_plan(with_placement(STARTER_PLAN, GRAPH, free, kept).to_json())
+    assert requested_targets(plan, GRAPH) == dict.fromkeys(wanted, "npu_b") | free
+    assert [rule for rule in plan.rules if not rule.auto] == kept
+
+
+def test_a_placement_is_worded_by_whole_modules_and_their_exceptions():
+    wanted = dict.fromkeys(GRAPH.nodes, "cpu") | dict.fromkeys(GRAPH.modules["layer1"], "npu_a")
+    rules = with_placement(STARTER_PLAN, GRAPH, wanted | {"conv": "cpu_float"}, []).rules
+    assert [(rule.target, rule.modules, rule.nodes) for rule in rules] == [
+        ("npu_a", ("layer1",), ()),
+        ("cpu_float", ("layer1.0.conv",), ()),
+    ]

@@ -78,6 +78,7 @@ def serve() -> None:
     sys.modules["triton"] = None  # type: ignore[assignment]
     gc.disable()
     from hetq.lowering.stack import load_stack
+    from hetq.upstream.leaks import forget_graphs
 
     load_stack()
     gc.freeze()
@@ -91,6 +92,7 @@ def serve() -> None:
         sys.stdout.flush()
         send(replies, reply)
         del message, reply
+        forget_graphs()
         gc.collect()
 
 

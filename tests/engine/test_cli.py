@@ -126,3 +126,30 @@ def test_help_and_plan_errors_do_not_import_torch(tmp_path, line):
     assert done.returncode == (2 if "build" in line else 0)
     assert " typer\n" in done.stderr
     assert " torch\n" not in done.stderr
+
+
+def test_auto_writes_a_plan_that_builds_or_else_the_nearest(hetq_in, tmp_path):
+    targets = {name: plan()["targets"][name] for name in ("cpu", "float")}
+    (tmp_path / "two.json").write_text(json.dumps({"targets": targets, "default": "cpu"}))
+    auto = "auto model.pt2 --plan two.json --data data.npz -o found.json"
+    status, printed = hetq_in(f"{auto} --min-sqnr 50 --report r.json")
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert status == 0 and "measured on this host" in printed
+    assert report["accuracy"]["sqnr_db"] >= 50 and report["search"]["candidates"]
+    assert hetq_in("build model.pt2 --plan found.json --data data.npz -o m.pte")[0] == 0
+
+    status, printed = hetq_in(f"{auto} --min-sqnr 50 --max-size 100")
+    assert status == 1 and "nearest" in printed and "max_pte_bytes" in printed
+    assert hetq_in("check model.pt2 --plan found.json --data data.npz")[0] == 1
+    assert hetq_in(auto)[0] == 2
+    assert "named twice" in hetq_in("auto model.pt2 --plan two.json --min-sqnr 9 -o two.json")[1]
+
+
+def test_cost_and_diff_name_their_clocks(hetq_in, tmp_path):
+    (tmp_path / "npu.json").write_text(json.dumps(plan(u85=["b"])))
+    status, printed = hetq_in("cost model.pt2 --plan npu.json --data data.npz --report r.json")
+    assert status == 0 and "estimated by Vela" in printed and "device.cpu" in printed
+    assert len(json.loads((tmp_path / "r.json").read_text())["cost"]["regions"]) == 3
+    assert hetq_in("cost model.pt2 --plan npu.json --etdump absent.etdump")[0] == 2
+    status, printed = hetq_in("diff plan.json npu.json model.pt2 --data data.npz")
+    assert status == 0 and "Time on this host" in printed and "unknown" in printed

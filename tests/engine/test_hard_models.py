@@ -227,3 +227,20 @@ def test_an_op_without_a_kernel_fails_by_name_and_line_and_the_rest_shows(op, wh
     assert worst.source in worst.message
     assert None not in (result.nodes["linear"].delegate, result.nodes["linear_1"].delegate)
     assert not (tmp_path / "model.pte").exists()
+
+
+def test_a_linear_layer_with_huge_outputs_keeps_integer_weights_and_a_scale_for_each_row():
+    """A few huge rows, as attention sinks make. One scale for all rows would erase the rest."""
+    gain = torch.ones(32, 1)
+    gain[0] = 400
+    module = Net(
+        lambda m, x: m.norm(m.wide(x * m.gain)),
+        wide=nn.Linear(256, 256),
+        norm=nn.LayerNorm(256),
+        gain=gain,
+    )
+    with opened((module, (torch.randn(32, 256),)), "cpu") as project:
+        project.place("float", ops=["mul"])
+        result = project.verify()
+    assert result.ok and result.accuracy.sqnr_db > 35
+    assert len(result.pte) < 2 * 256 * 256 and result.nodes["linear"].qparams is None

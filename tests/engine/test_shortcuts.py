@@ -74,3 +74,15 @@ def test_stored_statistics_give_the_qparams_of_observing_every_sample(cold_cache
     assert stats.counts.sum() == pytest.approx(20 * 8 * 64)
     assert found.scales[0] == pytest.approx(scale.item(), rel=0.02)
     assert abs(found.zero_points[0] - zero_point.item()) <= 2
+
+
+def test_a_thinned_tensor_gives_the_qparams_of_the_whole():
+    from hetq.lowering.observers import _thinned
+
+    scores = (3 * torch.randn(6, 1024, 1024)).softmax(-1).log()
+    whole, thinned = HistogramObserver(dtype=torch.int8), HistogramObserver(dtype=torch.int8)
+    whole(scores)
+    thinned(sample := _thinned(scores))
+    assert sample.numel() < scores.numel() / 4
+    assert (thinned.min_val, thinned.max_val) == (whole.min_val, whole.max_val)
+    assert thinned.calculate_qparams()[0] == pytest.approx(whole.calculate_qparams()[0], rel=0.03)

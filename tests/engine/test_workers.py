@@ -13,7 +13,7 @@ import torch
 from support import Net, cnn, plan
 
 import hetq
-from hetq.lowering.workers import WorkerLost, shared_workers
+from hetq.lowering.workers import WorkerLost, Workers, shared_workers
 
 
 def test_a_worker_that_is_killed_for_memory_says_so_and_is_replaced():
@@ -55,3 +55,21 @@ def test_a_killed_process_leaves_no_worker_and_its_scratch_files_are_swept(tmp_p
     with hetq.open(cnn()) as project:
         project.predict(wait=False)
     assert list(Path(tempfile.gettempdir()).glob(f"hetq-scratch-{parent.pid}-*")) == []
+
+
+def test_workers_load_the_runtime_before_the_quantized_kernels():
+    """The other order makes XNNPACK some ten times slower, and every host timing wrong."""
+    loaded = shared_workers().submit(eval, "list(__import__('sys').modules)").result()
+    assert loaded.index("executorch.runtime") < loaded.index("executorch.kernels.quantized")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc")
+def test_a_worker_lets_go_of_each_jobs_weights(cold_cache):
+    workers = Workers(1)
+    try:
+        with hetq.open(cnn(), plan=plan(float=["b"], tosa=["c"]), executor=workers) as project:
+            assert project.verify().ok
+        maps = workers.submit(Path.read_text, Path("/proc/self/maps")).result()
+    finally:
+        workers.shutdown()
+    assert maps.count("hetq-scratch") <= 1
