@@ -1,5 +1,6 @@
 """Quantizing, partitioning and compiling one region. This runs in a worker."""
 
+import gc
 import pickle
 import traceback
 from collections import defaultdict
@@ -33,7 +34,10 @@ from hetq.lowering.snapshot import float_values
 from hetq.lowering.values import Answer, Cause, Lowered, Rejection, Verdicts
 from hetq.lowering.verdicts import read_verdicts
 from hetq.lowering.worker import checkpoint
+from hetq.upstream.leaks import forget_graphs
 from hetq.upstream.shortcuts import shortcuts
+
+_LARGE = 32 << 20
 
 
 class _Decided(BaseException):
@@ -73,7 +77,8 @@ class _Watched(Partitioner):
 def lower_region(job: Lower) -> Answer:
     try:
         with shortcuts(checkpoint, enabled=job.shortcuts):
-            return _lower(job)
+            answer, added = _lower(job)
+        return _packed(answer, added)
     except (Exception, SystemExit) as error:
         root: BaseException = error
         while root.__cause__:
@@ -90,7 +95,19 @@ def lower_region(job: Lower) -> Answer:
         return Answer(Verdicts(), failure=Rejection(cause, reason, detail))
 
 
-def _lower(job: Lower) -> Answer:
+def _packed(answer: Answer, added: Mapping[str, Any]) -> Answer:
+    if answer.lowered is None:
+        return answer
+    # Pickling copies the new weights, so first let go of the graphs, which hold the float ones.
+    if sum(getattr(item, "nbytes", 0) for item in added.values()) > _LARGE:
+        forget_graphs()
+        gc.collect()
+    contents = pickle.dumps(added, pickle.HIGHEST_PROTOCOL)
+    return replace(answer, lowered=replace(answer.lowered, contents=contents))
+
+
+def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
+    """With the new weights and the compiled code."""
     model, contents, region = job.snapshot.model, job.snapshot.contents(), job.region
     backend = region.adapter.create()
     source = model.region(region.units)
@@ -127,7 +144,7 @@ def _lower(job: Lower) -> Answer:
                     compile_config=EdgeCompileConfig(_check_ir_validity=False),
                 )
     except _Decided:
-        return Answer(verdicts)
+        return Answer(verdicts), {}
     if pinned := materializer.pinned_symbols():
         raise ValueError(f"it fixes the dynamic size {pinned[0]} at the example's value")
 
@@ -143,9 +160,9 @@ def _lower(job: Lower) -> Answer:
         *_qparams(quantized, source),
         repairs,
         kernelless,
-        pickle.dumps(contents.added, pickle.HIGHEST_PROTOCOL),
+        b"",
     )
-    return Answer(verdicts, lowered)
+    return Answer(verdicts, lowered), contents.added
 
 
 def quantize_region(
