@@ -7,8 +7,10 @@ simulation judges each, and only the best are really lowered and run.
 import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
+from uuid import uuid4
 
 import numpy as np
 
@@ -34,9 +36,11 @@ from hetq.analysis.search.sampling import Sampling, sampling
 from hetq.analysis.search.solver import Placement, Solver
 from hetq.analysis.search.survey import Choice, Lowering, survey
 from hetq.analysis.verify import LEAST_SQNR_DB
+from hetq.backends import registry
 from hetq.costs import Costs
 from hetq.errors import HetqError, InputError, Superseded
-from hetq.lowering.scheduler import Work
+from hetq.ir.program import is_float
+from hetq.lowering.scheduler import Work, intact
 from hetq.plan import Plan, Require
 from hetq.plan.rules import matches
 from hetq.plan.wording import with_placement
@@ -58,7 +62,10 @@ def sensitivity(now: Revision, work: Work) -> Sensitivity:
 
 def _sampling(now: Revision, top1: bool, seed: int) -> Sampling:
     workload = now.workload
+    now.require_backends()
     workload.require_samples()
+    if not workload.engine.model.reads:
+        raise InputError("The model has no op to place.")
     if workload.engine.model.quantized:
         raise InputError("The model is quantized already, so there is no precision to choose.")
     return sampling(workload.engine.model, workload.calibration, workload.evaluation, top1, seed)
@@ -116,12 +123,16 @@ class Search:
         self._pinned = {name: r.target for r in self._kept for name in matches(r, now.graph)}
         self._top1 = self._require.max_top1_drop is not None
         self._data = _sampling(now, self._top1, goal.seed)
-        if self._top1 and not self._data.data.labels:
-            raise InputError("A floor on top-1 needs data with labels.")
+        if self._top1 and not now.workload.evaluation.labels:
+            raise InputError("A floor on top-1 needs labels on the data that measures accuracy.")
         self._stopwatch = Stopwatch(self._engine, goal.timings)
         self._floor = max(LEAST_SQNR_DB, self._require.min_sqnr_db or 0)
         self._built: dict[Placement, _Built] = {}
-        self._notes: list[str] = []
+        self._notes = [
+            f"{name} was left out: it needs {missing}."
+            for name, adapter in registry.adapters(now.plan).items()
+            if (missing := adapter.kind.missing())
+        ]
 
     def run(self) -> Proposal:
         try:
@@ -160,7 +171,8 @@ class Search:
         self._prices = prices(
             self._engine, now.plan, found.blocks, found.choices, self._stopwatch, self._timed
         )
-        solver = Solver(self._prices, {c: power(a.sqnr_db) for c, a in found.alone.items()})
+        noise = {choice: power(alone.sqnr_db) for choice, alone in found.alone.items()}
+        solver = Solver(self._prices, noise, self._in_a_worker)
         limits = {BYTES: require.max_pte_bytes, DELEGATES: require.max_delegates}
         solver.limits = {entry: most for entry, most in limits.items() if most is not None}
         solver.banned = {
@@ -168,10 +180,30 @@ class Search:
             for choice, lowering in found.choices.items()
             if (lowering.falls_back and choice[1] in require.no_fallback)
             or self._sram(choice) > (require.max_sram_bytes or math.inf)
+            or self._changes_interface(choice)
         }
         floor = self._floor, require.max_top1_drop
         self._solver = solver
         self._proposer = Proposer(solver, self._prices, found.judge, self._data, floor, self._timed)
+
+    def _in_a_worker(self, job: Callable[[], Any]) -> Any:
+        """HiGHS prints whatever its options say, and cannot be interrupted."""
+        outcomes = self._engine.scheduler.run({uuid4().hex: job}, Work(self._work.current), "")
+        return intact(outcomes, "solving")[0]
+
+    def _changes_interface(self, choice: Choice) -> bool:
+        """With `quantized_io`, the blocks at the model's ends decide the types that it handles."""
+        now, model, units = self._now, self._engine.model, self._survey.blocks[choice[0]]
+        if not now.plan.quantized_io:
+            return False
+        block, whole = model.region(units), model.program
+        ends = (block.inputs.keys() & whole.inputs.keys()) | {*block.returned} & {*whole.returned}
+        adapters = registry.adapters(now.plan)
+        before, after = (
+            adapters[target].kind.activations.get(adapters[target].scheme)
+            for target in (now.requested.get(units[0], now.plan.default), choice[1])
+        )
+        return before != after and any(is_float(whole.values[name]) for name in ends)
 
     def _sram(self, choice: Choice) -> int:
         estimates = (span.estimate for span in self._prices.spans[choice] if span.estimate)
@@ -184,7 +216,8 @@ class Search:
             proposer.passes(each)
         while len(self._built) < _MOST_BUILDS and (placement := proposer.propose()):
             best = self._best()
-            if best and not cheaper(predicted(placement), predicted(best), _WORTH_A_BUILD):
+            gains = not best or cheaper(predicted(placement), predicted(best), _WORTH_A_BUILD)
+            if placement in self._built or not gains:
                 break
             self._learn(placement, self._build(placement, self._timed))
         # A prediction may flatter a mixed placement, so a close one-target rival is built too.
@@ -284,13 +317,9 @@ class Search:
 
     def _last_resort(self) -> None:
         """The best so far, then the most accurate within the limits, or else without them."""
-        solver, unit = self._solver, power(self._floor)
-        hope, nearest = self._proposer.best(), solver.quietest(unit)
-        if nearest is None:
-            solver.banned, limits, solver.limits = set(), solver.limits, {}
-            for entry in limits:
-                solver.limits[entry] = solver.least(entry)
-            nearest = solver.quietest(unit)
+        unit = power(self._floor)
+        hope, nearest = self._proposer.best(), self._solver.quietest(unit)
+        nearest = nearest or self._solver.relaxed().quietest(unit)
         for placement in filter(None, (hope, nearest)):
             if placement not in self._built and self._build(placement, self._work).meets:
                 return
@@ -316,7 +345,9 @@ class Search:
                 "took as much work off the CPU as it could, and only then compared the NPUs."
             )
         if price[UNPRICED] and price[DEVICE]:
-            self._notes.append("A target with no cost got only what no other NPU could take.")
+            self._notes.append(
+                "A target with no cost got only what the targets with one could not take."
+            )
         if price[DEVICE] or price[UNPRICED]:
             self._notes += cost.unknowns(spans)
         return self._conclude(chosen, tuple(self._candidates()), self._survey.sensitivity)

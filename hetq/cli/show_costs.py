@@ -67,10 +67,14 @@ def proposal(found: Proposal, file: str) -> None:
     table = show.table("Plans tried", *numbers, "Accuracy is", "Meets", numbers=numbers)
     near = sorted(found.candidates, key=lambda candidate: not candidate.verified)[:8]
     for candidate in (each for each in found.candidates if each in near):
-        seconds = (candidate.host_seconds, candidate.device_seconds)
+        host, device = (
+            "~" * (not candidate.verified) + duration(seconds) if seconds else "–"
+            for seconds in (candidate.host_seconds, candidate.device_seconds)
+        )
         table.add_row(
             "chosen" if candidate.plan == found.plan else "built" * candidate.verified,
-            *(("" if candidate.verified else "~") + duration(s) if s else "–" for s in seconds),
+            host,
+            f"{device} +?" if candidate.unpriced_bytes else device,
             f"{candidate.sqnr_db:.1f}",
             show.WHERE[candidate.evidence],
             "yes" if candidate.meets else "no",

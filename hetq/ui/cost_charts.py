@@ -1,5 +1,6 @@
 """The charts of the Cost and Auto pages."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import groupby
@@ -15,6 +16,7 @@ from hetq.ui.overlays import GREY, PALETTE, RAMP
 
 _EXACT_DB = 100
 """From here up a plan is as good as float, and is drawn just above the others."""
+_ON_DEVICE = "Time on the device"
 _CROSSING = "boundaries"
 
 
@@ -78,9 +80,16 @@ def trade_off(proposal: Proposal, chosen: int | None, applied: int | None) -> st
             {"color": PALETTE[7], "symbol": "circle-open", "size": 20},
         ),
     }
+    # Work with no cost would make a plan look the cheapest, so such plans are left off.
+    least = candidates[chosen].unpriced_bytes if chosen is not None else math.inf
+    alike = {
+        n for n, c in enumerate(candidates) if c.unpriced_bytes <= least or title != _ON_DEVICE
+    }
     traces = []
     for name, (belongs, marker) in kinds.items():
-        if points := [(n, each) for n, each in enumerate(candidates) if belongs(n, each)]:
+        if points := [
+            (n, each) for n, each in enumerate(candidates) if n in alike and belongs(n, each)
+        ]:
             traces.append(
                 go.Scatter(
                     name=name,
@@ -123,7 +132,7 @@ def _axis(candidates: tuple[Candidate, ...]) -> tuple[str, str, Callable[[Candid
         return "CPU time on this host", f" {unit}", lambda each: each.host_seconds / size
     if most := max(each.device_seconds for each in candidates):
         unit, size = unit_of(most)
-        return "Time on the device", f" {unit}", lambda each: each.device_seconds / size
+        return _ON_DEVICE, f" {unit}", lambda each: each.device_seconds / size
     return "Bytes read and written", " kB", lambda each: each.unpriced_bytes / 1e3
 
 

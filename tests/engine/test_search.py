@@ -210,3 +210,29 @@ def test_it_can_be_cancelled_or_run_out_of_time(cold_cache):
 def test_bad_goals_are_refused(options, message):
     with opened(cnn(), CPU) as project, pytest.raises(hetq.InputError, match=message):
         project.auto(**options)
+
+
+def test_a_dynamic_size_may_cross_a_cut():
+    layers = {"a": nn.Linear(8, 16), "b": nn.Linear(16, 16), "c": nn.Linear(8, 4)}
+    module = Net(lambda m, x: m.c(m.b(m.a(x).relu()).view(x.size(0), 2, 8)), **layers)
+    shapes = (({0: torch.export.Dim("batch", max=8)},),)
+    program = torch.export.export(module, (torch.randn(2, 8),), dynamic_shapes=shapes)
+    with hetq.open(program, [(torch.randn(n, 8),) for n in (3, 2, 5)], CPU) as project:
+        assert project.auto(min_sqnr_db=25).met
+        project.place_selection("float", ["linear_1", "view", "linear_2"])
+        assert project.costs().host.complete
+
+
+def test_integer_inputs_and_outputs_stay_integers():
+    slow = {"cpu": TWO["targets"]["cpu"] | {"speed": {"gmacs_per_s": 0.1}}}
+    plan = TWO | {"targets": TWO["targets"] | slow, "quantized_io": True}
+    with opened(layered(32, 128, 64, 16), plan) as project:
+        ends, found = project.verify().quantized_io, project.auto(min_sqnr_db=15)
+    assert len(ends) == 2 and found.result.quantized_io.keys() == ends.keys()
+    assert found.result.nodes["linear_1"].actual == "float"
+
+
+def test_no_candidate_meets_a_limit_that_none_can():
+    with opened(layered(32, 128, 64, 16), TWO) as project:
+        found = project.auto(min_sqnr_db=15, max_delegates=0)
+    assert found.candidates and not any(each.meets for each in found.candidates)

@@ -71,7 +71,7 @@ class Pricing:
 
     def _delegate(self, step: Step, units: tuple[str, ...]) -> Span:
         body, estimate = step.args[0].body, step.args[0].estimate
-        loads = [_load(body, inner) for inner in body.steps if inner.base not in ops.QDQ]
+        loads = _loads(body, body.steps, fused=True)
         target = self.part.target
         expected = None
         if not speed_of(self.plan, target, on_cpu=False):
@@ -85,13 +85,15 @@ class Pricing:
         return Span("delegate", self.number, target, units, None, nbytes, *figures, estimate, cpu)
 
     def _portable(self, edge: Program, step: Step, end: str | None) -> Span:
-        load = _load(edge, step, fused=False)
-        host, device = self._figures(step, PORTABLE, [load], True, None)
+        loads = _loads(edge, [step], fused=False)
+        figures = self._figures(step, PORTABLE, loads, True, None)
         kind: SpanKind = "conversion" if _converts(step) else "portable"
         unit = self.model.owners.get(step.origin or "")
         nodes = (unit,) if unit and kind == "portable" else ()
         tensor = end if kind == "conversion" else None
-        return Span(kind, self.number, PORTABLE, nodes, tensor, load.nbytes, host, device)
+        return Span(
+            kind, self.number, PORTABLE, nodes, tensor, sum(load.nbytes for load in loads), *figures
+        )
 
     def _transfers(
         self, edge: Program, names: Sequence[str], ends: Mapping[str, str]
@@ -110,6 +112,8 @@ class Pricing:
         host = None if seconds is None else Figure(seconds, "measured on this host")
         if self.traced is not None:
             return host, Figure(self.traced[step.name], "measured on the device")
+        if any(load.op == "while_loop" for load in loads):
+            return host, None  # the data decides how often its body runs
         if expected:
             return host, expected
         if speed := speed_of(self.plan, target, cpu):
@@ -124,7 +128,21 @@ def _converts(step: Step) -> bool:
     return bool(step.reads) and (step.base in ops.QDQ or step.base == "_to_dim_order_copy")
 
 
-def _load(program: Program, step: Step, fused: bool = True) -> Load:
+def _loads(program: Program, steps: Sequence[Step], fused: bool) -> list[Load]:
+    """A `cond` counts as its heavier branch."""
+    loads = []
+    for step in steps:
+        if step.op == DELEGATE:
+            loads += _loads(body := step.args[0].body, body.steps, fused=True)
+        elif bodies := [_loads(body, body.steps, fused) for body in step.find(Program)]:
+            loads.append(Load(step.base, 0, 0))
+            loads += max(bodies, key=lambda body: sum(op.macs + op.nbytes for op in body))
+        elif not (fused and step.base in ops.QDQ):
+            loads.append(_load(program, step, fused))
+    return loads
+
+
+def _load(program: Program, step: Step, fused: bool) -> Load:
     """In a delegate the q/dq steps around an op are `fused` with it, so it handles integers."""
     op = ops.family(step.base)
     if step.op == GETITEM or (op in ops.RESHAPES and (fused or op == "view")):

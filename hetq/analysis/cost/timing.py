@@ -4,17 +4,19 @@ import math
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
+import sympy
+
 from hetq.analysis.jobs import Linked, quantized
 from hetq.errors import InputError
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
-from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Step, map_leaves
+from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Spec, Step, map_leaves
 from hetq.ir.tensors import Contents
 from hetq.lowering.calibration import call_order
 from hetq.lowering.placement import Part
@@ -53,13 +55,13 @@ class TimeOnHost:
         lowered = [part.answer.lowered for part in self.parts if part.answer.lowered]
         contents = self.snapshot.with_added(one.contents for one in lowered)
         pieces = list(self._pieces(contents))
-        program = _side_by_side([piece for piece, _ in pieces])
-        times: list[Times] = [{} for _ in pieces]
+        program = _side_by_side([piece for piece, *_ in pieces])
+        times: list[Times] = [dict.fromkeys(names, 0.0) for *_, names in pieces]
         if not program.steps:
             return times
         emitted = executorch_program(program, contents, {}, (), None, _handles(program))
         loaded = Runtime.get().load_program(emitted.buffer, enable_etdump=True)
-        values = (value for _, inputs in pieces for value in inputs)
+        values = (value for _, inputs, _ in pieces for value in inputs)
         inputs = list(map(laid_out, program.inputs.values(), values))
         end = math.inf
         for count in range(_MOST_RUNS):
@@ -87,8 +89,8 @@ class TimeOnHost:
             times[int(number)][own] = fastest[kind] / 1e9
         return times
 
-    def _pieces(self, contents: Contents) -> Iterator[tuple[Program, list[Any]]]:
-        """Each part without the delegates that cannot run here, and real inputs for the rest."""
+    def _pieces(self, contents: Contents) -> Iterator[tuple[Program, list[Any], list[str]]]:
+        """Each part without the delegates that cannot run here, its inputs and its steps' names."""
         from hetq.analysis.running import _Bodies
 
         model = self.snapshot.model
@@ -105,7 +107,9 @@ class TimeOnHost:
             piece = edge.extract(edge.by_name.keys() - away)
             needed = edge.returning(map(Ref, piece.inputs))
             given = [known[name] for name in edge.inputs]
-            yield piece, list(_Bodies(contents, Interpreter).run(needed, given))
+            values = _Bodies(contents, Interpreter).run(needed, given)
+            inputs = dict(zip(piece.inputs, values, strict=True))
+            yield *_at_these_sizes(piece, inputs), list(piece.by_name)
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,41 @@ class ReadETDump:
         except InputError as error:
             return error
         return {name: median(ticks) for name, ticks in _ticks(program, emitted, recorded).items()}
+
+
+def _at_these_sizes(program: Program, inputs: Mapping[str, Any]) -> tuple[Program, list[Any]]:
+    """With its tensor inputs alone, as a method cannot take a symbolic size as an input."""
+    tensors = {name: spec for name, spec in program.inputs.items() if isinstance(spec, Spec)}
+    if len(tensors) < len(inputs):
+        known = [(program.inputs[name], inputs[name]) for name in inputs.keys() - tensors.keys()]
+        for name, spec in tensors.items():
+            known += zip(spec.shape, inputs[name].shape, strict=True)
+        sizes = {
+            symbol: sympy.solve(extent - size, symbol)[0]
+            for extent, size in known
+            if isinstance(extent, sympy.Expr) and len(extent.free_symbols) == 1
+            for symbol in extent.free_symbols
+            if extent.is_polynomial(symbol)
+        }
+
+        def fixed(value: Any) -> Any:
+            if isinstance(value, Spec):
+                return replace(value, shape=map_leaves(value.shape, sympy.Expr, fixed))
+            return int(size) if (size := value.xreplace(sizes)).is_Integer else size
+
+        def argument(ref: Ref) -> Any:
+            return inputs[ref.name] if ref.name in inputs and ref.name not in tensors else ref
+
+        steps = tuple(
+            replace(
+                step.mapped(Ref, argument), value=map_leaves(step.value, (Spec, sympy.Expr), fixed)
+            )
+            for step in program.steps
+        )
+        outputs = (o for o in program.outputs if isinstance(program.values[o.name], Spec))
+        program = replace(program, inputs=map_leaves(tensors, Spec, fixed), steps=steps)
+        program = program.returning(outputs)
+    return program, [inputs[name] for name in tensors]
 
 
 def _side_by_side(programs: Sequence[Program]) -> Program:

@@ -4,9 +4,12 @@ A variable for each choice says whether it is made. One for each saving may be n
 either of its two choices, and is worth raising, so it needs no integrality of its own.
 """
 
+import copy
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
@@ -25,7 +28,10 @@ _SECONDS = 20
 class Solver:
     """`noise` is the power of each choice's error, as a share of the output's. Powers add."""
 
-    def __init__(self, prices: Prices, noise: Mapping[Choice, float]) -> None:
+    def __init__(
+        self, prices: Prices, noise: Mapping[Choice, float], run: Callable[[Callable[[], Any]], Any]
+    ) -> None:
+        self._run = run
         self._choices = list(prices.alone)
         self._index = {choice: number for number, choice in enumerate(self._choices)}
         self._prices = np.array([*prices.alone.values(), *(-p for p in prices.saved.values())])
@@ -85,11 +91,15 @@ class Solver:
         found = self._solve(np.minimum(self._noise / unit, 1e5) + 1e-4 * cost, rows, but)
         return found and found[0]
 
-    def least(self, entry: int) -> float:
-        """The least that an entry of the price can be."""
-        scale = self._scale[entry] or 1
-        found = self._solve(self._prices[:, entry] / scale, [], ())
-        return found[1] * scale * 1.001 if found else math.inf
+    def relaxed(self) -> "Solver":
+        """With no ban, and each limit no tighter than the least that can be had."""
+        other = copy.copy(self)
+        other.banned, other.limits = set(), {}
+        for entry, most in self.limits.items():
+            scale = self._scale[entry] or 1
+            if found := other._solve(self._prices[:, entry] / scale, [], ()):
+                other.limits[entry] = max(most, found[1] * scale * 1.001)
+        return other
 
     def _solve(
         self, weights: np.ndarray, rows: Sequence[_Row], but: Collection[Placement]
@@ -104,15 +114,15 @@ class Solver:
         if rows:
             matrix, high = zip(*rows, strict=True)
             constraints.append(LinearConstraint(np.array(matrix), -math.inf, high))
-        found = milp(
+        problem = partial(
+            milp,
             weights,
             constraints=constraints,
             integrality=self._marks(self._choices),
             bounds=Bounds(0, 1 - self._marks(self.banned)),
-            # With presolve, HiGHS prints to the terminal, and is no faster on so few variables.
-            options={"mip_rel_gap": 1e-3, "time_limit": _SECONDS, "presolve": False},
+            options={"mip_rel_gap": 1e-3, "time_limit": _SECONDS},
         )
-        if found.x is None:
+        if (found := self._run(problem)).x is None:
             return None
         made = (c for c, value in zip(self._choices, found.x, strict=False) if value > 0.5)
         return tuple(made), found.fun
