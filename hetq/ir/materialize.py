@@ -1,6 +1,7 @@
 """Programs to the FX graphs that quantizers, partitioners and the emitter take."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import sympy
@@ -94,9 +95,17 @@ class Materializer:
             verifiers=verifiers or [TrainingIRVerifier],
         )
 
-    def pinned_symbols(self) -> list[sympy.Symbol]:
-        """The dynamic sizes that something done with the graph has fixed at one value."""
-        return [symbol for symbol in self._program.symbols if self._env.replace(symbol).is_number]
+    def for_every_size(self) -> AbstractContextManager[None]:
+        """To be entered while the graph is run on fake values."""
+        return shapes.for_every_size() if self._program.symbols else nullcontext()
+
+    def check_sizes(self) -> None:
+        """Raises if something done with the graph has fixed or limited a dynamic size."""
+        for symbol, bounds in self._program.symbols.items():
+            if self._env.replace(symbol).is_number:
+                raise ValueError(f"it fixes the dynamic size {symbol} at the example's value")
+            if bounds.example and (most := self._env.var_to_range[symbol].upper) < bounds.high:
+                raise ValueError(f"it limits the dynamic size {symbol} to {most}")
 
     def _fake(self, value: Any) -> Any:
         def tensor(spec: Spec | torch.Tensor) -> torch.Tensor:
@@ -162,7 +171,8 @@ class Materializer:
             node.meta["torch_fn"] = (step.name, f"OpOverload.{step.base}")
             if step.custom:
                 node.meta["custom"] = dict(step.custom)
-            self._infer(node, step)
+            with self.for_every_size():
+                self._infer(node, step)
             nodes[step.name] = node
         results = map_leaves(program.outputs, (Ref, Weight), argument)
         graph.output(results).meta["val"] = map_leaves(results, fx.Node, lambda n: n.meta["val"])

@@ -127,7 +127,7 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
     materializer = Materializer(quantized, contents)
     kernels: dict[Any, Kernels] = {}
     try:
-        with backend.logging_to(log):
+        with backend.logging_to(log), materializer.for_every_size():
             if isinstance(backend, KernelBackend):
                 converted = convert(materializer.exported(), backend, log)
                 watch(converted.judged, lambda node: False)
@@ -145,8 +145,7 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
                 )
     except _Decided:
         return Answer(verdicts), {}
-    if pinned := materializer.pinned_symbols():
-        raise ValueError(f"it fixes the dynamic size {pinned[0]} at the example's value")
+    materializer.check_sizes()
 
     edge = _capture_edge(
         manager.exported_program(), quantized, contents, backend, log, kernels, key_of(job.key)

@@ -77,7 +77,8 @@ def executorch_program(
             list(code.scratch_specs),
         )
 
-    exported = Materializer(edge, contents, delegate).exported(
+    materializer = Materializer(edge, contents, delegate)
+    exported = materializer.exported(
         state,
         writes,
         trees and (pytree.treespec_loads(trees[0]), pytree.treespec_loads(trees[1])),
@@ -96,7 +97,10 @@ def executorch_program(
             node.meta["debug_handle"] = handles[step.name][0]
         elif (call := held_by.get(step.name)) and handles.get(call.name):
             node.meta["debug_handle"] = _handle_of(step, call.args[0].body, handles[call.name])
-    return EdgeProgramManager(exported, compile_config=_CONFIG).to_executorch()
+    with materializer.for_every_size():
+        emitted = EdgeProgramManager(exported, compile_config=_CONFIG).to_executorch()
+    materializer.check_sizes()
+    return emitted
 
 
 def _handle_of(kernel: Step, body: Program, handles: Sequence[int]) -> int:

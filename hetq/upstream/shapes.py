@@ -1,9 +1,11 @@
 """Dynamic sizes in torch's `ShapeEnv`, which has no public way to declare or read a symbol."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import sympy
 import torch
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -24,7 +26,13 @@ def declare(env: ShapeEnv, symbol: sympy.Symbol, low: Any, high: Any, example: i
         env.add_backed_var_to_val(symbol, example)
         # Export traces sizes as 2 or more, and lets the graph stand for 0 and 1 as well.
         low = max(low, min(2, example))
-    env.var_to_range[symbol] = ValueRanges(low, high)
+    env.var_to_range.pop(symbol, None)
+    env._update_var_to_range(symbol, ValueRanges(low, high), is_constraint=True)
+
+
+def for_every_size() -> AbstractContextManager[None]:
+    """As in export. Otherwise a fake convolution picks a kernel by the batch, and so limits it."""
+    return _ignore_backend_decomps()
 
 
 def value_range(low: Any, high: Any) -> Any:

@@ -244,3 +244,17 @@ def test_a_linear_layer_with_huge_outputs_keeps_integer_weights_and_a_scale_for_
         result = project.verify()
     assert result.ok and result.accuracy.sqnr_db > 35
     assert len(result.pte) < 2 * 256 * 256 and result.nodes["linear"].qparams is None
+
+
+@pytest.mark.parametrize("where", ["cpu", "plain"])
+def test_a_convolution_takes_every_batch_size_in_its_range(where):
+    """torch picks another convolution kernel from 16 up, which must not narrow the range."""
+    module = Net(
+        lambda m, x: m.f(m.conv(x).relu().flatten(1)), conv=nn.Conv2d(3, 4, 3), f=nn.Linear(16, 8)
+    )
+    shapes = (({0: torch.export.Dim("batch", min=2, max=64)},),)
+    program = torch.export.export(module, (torch.randn(4, 3, 4, 4),), dynamic_shapes=shapes)
+    with hetq.open(program, [(torch.randn(12, 3, 4, 4),)], plan(where)) as project:
+        run = on_runtime(project.verify().pte)
+    for batch in (torch.randn(size, 3, 4, 4) for size in (2, 15, 64)):
+        assert sqnr(module(batch), run(batch)[0]) > 15

@@ -168,7 +168,8 @@ def _at_these_sizes(program: Program, inputs: Mapping[str, Any]) -> tuple[Progra
         )
         outputs = (o for o in program.outputs if isinstance(program.values[o.name], Spec))
         program = replace(program, inputs=map_leaves(tensors, Spec, fixed), steps=steps)
-        program = program.returning(outputs)
+        symbols = {s: bounds for s, bounds in program.symbols.items() if s not in sizes}
+        program = replace(program.returning(outputs), symbols=symbols)
     return program, [inputs[name] for name in tensors]
 
 
