@@ -60,10 +60,13 @@ def depth() -> None:
     import models
 
     import hetq
+    from hetq.lowering.workers import Workers
 
+    # One region goes to one worker. With a second, it might go to one that has not lowered yet.
+    workers = Workers(1)
     print("| Layers | Ops | First lowering | Predicted |\n|--:|--:|--:|--:|")
     for layers in (1, 14, 140):
-        with hetq.open(models.deep_transformer(layers), plan=PLAN) as project:
+        with hetq.open(models.deep_transformer(layers), plan=PLAN, executor=workers) as project:
             start = time.perf_counter()
             project.lower()
             first, predictions = time.perf_counter() - start, []
@@ -84,6 +87,7 @@ def depth() -> None:
                     f"{median(predictions) * 1e3:.0f} ms",
                 )
                 print(f"| {' | '.join(map(str, cells))} |")
+    workers.shutdown()
 
 
 def startup() -> None:
