@@ -4,6 +4,10 @@
 export function fill(region, html) {
   const template = document.createElement("template");
   template.innerHTML = html;
+  // Nodes are matched by position. Blank text between sections would shift them, and lose typing.
+  if (template.content.querySelector("section")) {
+    template.content.replaceChildren(...template.content.children);
+  }
   const subject = region.firstElementChild?.id;
   patchChildren(region, template.content);
   if (region.firstElementChild?.id !== subject) region.scrollTop = 0;

@@ -26,13 +26,13 @@ def use_plan(app, plan):
 
 def test_costs_name_their_sources_and_become_whole_with_the_users_figures(app):
     app.go("Cost")
+    app.page.get_by_label("Or: times this host").fill("1,5")  # it must outlast the costs' arrival
     expect(app.dock).to_contain_text("estimated by Vela", timeout=PATIENCE_MS)
     expect(app.dock.locator("#cost")).to_contain_text("The cost of npu_b is unknown")
     expect(app.dock.locator("#timeline-host .barlayer .point").first).to_be_visible()
     app.settle()
     assert app.runs_on("layer_norm").endswith("µs")
 
-    app.page.get_by_label("Or: times this host").fill("1,5")
     app.button("Save in the plan").click()
     expect(app.page.get_by_text("Use a point for decimals")).to_be_visible()
     app.page.get_by_label("Or: times this host").fill("10")
