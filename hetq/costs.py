@@ -106,6 +106,11 @@ class Costs:
                 boundaries[span.tensor].append(span)
         return dict(boundaries)
 
+    def heaviest_boundaries(self, most: int) -> list[tuple[str, list[Span]]]:
+        """By the bytes that their conversions and transfers move."""
+        ranked = sorted(self.boundaries.items(), key=lambda b: -sum(s.nbytes for s in b[1]))
+        return ranked[:most]
+
     def by_node(self, graph: Graph, clock: Clock) -> dict[str, float]:
         """Seconds. A delegate is timed whole, so its ops share that by their MACs and outputs."""
         seconds: dict[str, float] = defaultdict(float)

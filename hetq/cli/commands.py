@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import signal
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -238,10 +239,14 @@ def open_project(model: str, data: str | None, plan: Plan, eval_data: str | None
         return hetq.open(model, data, plan, eval_data=eval_data)
 
 
+def write_report(report: Path | None, content: Callable[[], dict[str, Any]]) -> None:
+    if report:
+        write_output(report, (json.dumps(content(), indent=2) + "\n").encode())
+
+
 def _conclude(result: Result, report: Path | None, verdict: str, everything: bool = False) -> None:
     show.result(result, verdict, everything)
-    if report:
-        write_output(report, (json.dumps(result.to_dict(), indent=2) + "\n").encode())
+    write_report(report, result.to_dict)
     raise typer.Exit(0 if result.ok else 1)
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -20,6 +19,7 @@ from hetq.cli.commands import (
     check_outputs,
     open_project,
     register_backends,
+    write_report,
 )
 from hetq.files import write_output
 from hetq.plan import load_plan
@@ -46,7 +46,7 @@ def cost(
         costs = project.costs(etdump=etdump, etdump_mhz=etdump_mhz, progress=progress)
         result = project.lower()
     show_costs.costs(costs)
-    _write(report, result.to_dict() | {"cost": costs.to_dict()})
+    write_report(report, lambda: result.to_dict() | {"cost": costs.to_dict()})
 
 
 @app.command()
@@ -96,10 +96,5 @@ def auto(
         proposal = project.auto(progress=progress, **options)  # type: ignore[arg-type]
     write_output(output, proposal.plan.to_json().encode())
     show_costs.proposal(proposal, str(output))
-    _write(report, proposal.to_dict())
+    write_report(report, proposal.to_dict)
     raise typer.Exit(0 if proposal.met else 1)
-
-
-def _write(report: Path | None, content: dict[str, Any]) -> None:
-    if report:
-        write_output(report, (json.dumps(content, indent=2) + "\n").encode())

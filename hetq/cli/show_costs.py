@@ -45,8 +45,7 @@ def costs(found: Costs) -> None:
     if boundaries := found.boundaries:
         numbers = ("Bytes moved", "This host", "Device")
         table = show.table("Boundary", "Work", *numbers, numbers=numbers)
-        heaviest = sorted(boundaries.items(), key=lambda b: -sum(span.nbytes for span in b[1]))
-        for tensor, spans in heaviest[:_MOST_ROWS]:
+        for tensor, spans in found.heaviest_boundaries(_MOST_ROWS):
             kinds = ", ".join(dict.fromkeys(span.kind for span in spans))
             table.add_row(tensor, kinds, f"{sum(span.nbytes for span in spans):,}", *cells(spans))
         show.out.print(table)

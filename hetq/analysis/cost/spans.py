@@ -24,6 +24,12 @@ def speed_of(plan: Plan, target: str, on_cpu: bool) -> Speed | None:
     return own or (plan.device.cpu if on_cpu else None)
 
 
+def shown(model: FloatModel, tensor: str) -> str:
+    """The name that a span gives a tensor of the model: that of the user's op which makes it."""
+    step = model.program.by_name.get(tensor := tensor.removesuffix(integer_name("")))
+    return (step and step.origin) or tensor
+
+
 @dataclass(frozen=True)
 class Pricing:
     """`host` and `traced` have the seconds of the part's steps, here and on the device."""
@@ -52,18 +58,15 @@ class Pricing:
 
     def _ends(self, lowered: Lowered) -> dict[str, str]:
         """The values that are, but for conversions, a tensor which enters or leaves the region."""
-
-        def shown(tensor: str) -> str:
-            step = self.model.program.by_name.get(tensor := tensor.removesuffix(integer_name("")))
-            return (step and step.origin) or tensor
-
         edge = lowered.edge
-        ends = {name: shown(name) for name in edge.inputs}
+        ends = {name: shown(self.model, name) for name in edge.inputs}
         for step in filter(_converts, edge.steps):
             if step.reads[0] in ends:
                 ends[step.name] = ends[step.reads[0]]
         given = zip(edge.outputs, lowered.gives, strict=True)
-        leaving = {out.name: shown(tensor) for out, tensor in given if isinstance(out, Ref)}
+        leaving = {
+            out.name: shown(self.model, tensor) for out, tensor in given if isinstance(out, Ref)
+        }
         for step in filter(_converts, reversed(edge.steps)):
             if step.name in leaving:
                 leaving[step.reads[0]] = leaving[step.name]

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
 
 from hetq.analysis.cost import time_on_host
-from hetq.analysis.cost.spans import Pricing, speed_of
+from hetq.analysis.cost.spans import Pricing, shown, speed_of
 from hetq.analysis.cost.timing import Times
 from hetq.analysis.search.blocks import Units
 from hetq.analysis.search.survey import Choice, Lowering, lower_each
@@ -189,8 +189,8 @@ class _Sides:
     def __init__(self, model: FloatModel, lowering: Lowering, spans: Sequence[Span]) -> None:
         whole = model.region(lowering.units)
         self._spans = spans
-        self._inputs = {_shown(model, name) for name in whole.inputs}
-        self._outputs = {_shown(model, name) for name in whole.returned}
+        self._inputs = {shown(model, name) for name in whole.inputs}
+        self._outputs = {shown(model, name) for name in whole.returned}
         self.entering_bytes = max(1, whole.nbytes(list(whole.inputs.values())))
         working = [s for s in spans if s.kind == "delegate" or (s.kind == "portable" and s.nbytes)]
         self.first, self.last = (
@@ -203,11 +203,6 @@ class _Sides:
 
     def leaving(self, kinds: Sequence[str]) -> Price:
         return price_of(s for s in self._spans if s.kind in kinds and s.tensor in self._outputs)
-
-
-def _shown(model: FloatModel, tensor: str) -> str:
-    step = model.program.by_name.get(tensor)
-    return (step and step.origin) or tensor
 
 
 def _passes_integers(part: Part) -> bool:

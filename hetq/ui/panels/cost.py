@@ -1,6 +1,6 @@
 """An inference's time, by region and by boundary, on each clock."""
 
-from hetq.costs import CLOCKS, Costs, total
+from hetq.costs import CLOCKS, total
 from hetq.ui import cost_charts
 from hetq.ui.markup import render
 from hetq.ui.overlays import target_colours
@@ -27,11 +27,6 @@ def cost(tab: Tab) -> str:
             if costs and total(costs.spans, clock).sources
         },
         regions=list(costs.regions.items()) if costs else [],
-        boundaries=_heaviest(costs) if costs else [],
+        boundaries=costs.heaviest_boundaries(_ROWS) if costs else [],
         rows=_ROWS,
     )
-
-
-def _heaviest(costs: Costs) -> list[tuple[str, object]]:
-    ranked = sorted(costs.boundaries.items(), key=lambda each: -sum(s.nbytes for s in each[1]))
-    return list(ranked[:_ROWS])
