@@ -14,6 +14,7 @@ from uuid import uuid4
 
 import numpy as np
 
+from hetq.accuracy import Accuracy
 from hetq.analysis import cost
 from hetq.analysis.jobs import Tally
 from hetq.analysis.search.blocks import Units, blocks_of, names_of
@@ -45,7 +46,6 @@ from hetq.plan import Plan, Require
 from hetq.plan.rules import matches
 from hetq.plan.wording import with_placement
 from hetq.proposal import Block, Candidate, Goal, Proposal, Sensitivity
-from hetq.result import Accuracy
 from hetq.revision import Revision, Verified
 
 _MOST_BUILDS = 6

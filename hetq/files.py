@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 from hetq.errors import InputError
@@ -9,7 +10,8 @@ from hetq.errors import InputError
 
 def write_atomically(path: Path, *parts: bytes, sync: bool = True) -> None:
     path = path.resolve()
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.part")
+    # Cut short, or the draft of a name that just fits the file system would not.
+    draft = path.with_name(f"{path.name[:48]}.{uuid.uuid4().hex[:8]}.part")
     try:
         with draft.open("xb") as file:
             file.writelines(parts)
@@ -21,14 +23,41 @@ def write_atomically(path: Path, *parts: bytes, sync: bool = True) -> None:
         draft.unlink(missing_ok=True)
 
 
-def check_output(path: str | os.PathLike[str]) -> Path:
-    """Refuses a path that cannot be written, before the work that would fill it."""
+def check_output(path: str | os.PathLike[str], sources: Iterable[Path] = ()) -> Path:
+    """Refuses a path that cannot be written, before the work that would fill it.
+
+    Nor may it be one of `sources`, under any name, or lie in one that is a folder.
+    """
     file = Path(path)
-    if file.exists() and not file.is_file():
-        raise InputError(f"Cannot write {file}: it is not a file.")
-    if not file.parent.is_dir():
-        raise InputError(f"Cannot write {file}: there is no folder {file.parent}.")
+    try:
+        if file.exists() and not file.is_file():
+            raise InputError(f"Cannot write {file}: it is not a file.")
+        if not file.parent.is_dir():
+            raise InputError(f"Cannot write {file}: there is no folder {file.parent}.")
+        for source in sources:
+            if _same(file, source):
+                raise InputError(f"Cannot write {file}: it is also an input, which would be lost.")
+            if any(_same(folder, source) for folder in file.resolve().parents):
+                raise InputError(
+                    f"Cannot write {file}: it is inside {source}, all of which is read as input. "
+                    "Write it elsewhere."
+                )
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror}.") from None
     return file
+
+
+def check_outputs(outputs: Iterable[Path | None], sources: Iterable[Path]) -> None:
+    """`check_output` for each, and no two may be the same file."""
+    read, written = tuple(sources), set[Path]()
+    for output in filter(None, outputs):
+        if check_output(output, read).resolve() in written:
+            raise InputError(f"{output} is named twice; writing it would destroy the other file.")
+        written.add(output.resolve())
+
+
+def _same(first: Path, second: Path) -> bool:
+    return first.exists() and second.exists() and first.samefile(second)
 
 
 def write_output(path: str | os.PathLike[str], content: bytes) -> None:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Executor
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
@@ -19,13 +20,13 @@ from hetq.export.reproducer import reproducer
 from hetq.files import check_output, write_output
 from hetq.graph.model import Graph, Stage
 from hetq.inputs import DataSource, Model, ModelSource, load_model
+from hetq.inputs.metrics import Metric, MetricSource, load_metric
 from hetq.ir.describe import describe
 from hetq.lowering.scheduler import Work
 from hetq.plan import STARTER_PLAN, Plan, PlanSource, Rule, load_plan
 from hetq.plan.rules import with_rules, with_selection
 from hetq.proposal import Goal, Proposal, Sensitivity
 from hetq.result import (
-    NOT_DEPLOYABLE,
     Finding,
     Histogram,
     NodeError,
@@ -48,16 +49,19 @@ def open(
     plan: PlanSource | None = None,
     *,
     eval_data: DataSource | None = None,
+    metric: MetricSource | None = None,
     executor: Executor | None = None,
 ) -> "Project":
     """Opens a model. Nothing is calibrated or lowered until it is asked for.
 
-    `data` calibrates; without it, the example inputs do. Accuracy is measured on `eval_data`, or
-    else on `data`. `executor` runs the jobs, in place of hetq's own worker processes.
+    `data` calibrates. Without it the example inputs do, which is enough to explore but not to
+    build. Accuracy is measured on `eval_data`, or else on `data`, and by your own `metric` too.
+    `executor` runs the jobs, in place of hetq's own worker processes.
     """
     chosen = None if plan is None else load_plan(plan)
+    scorer = None if metric is None else load_metric(metric)
     loaded = model if isinstance(model, Model) else load_model(model)
-    return Project(loaded, data, eval_data, chosen or loaded.plan or STARTER_PLAN, executor)
+    return Project(loaded, data, eval_data, chosen or loaded.plan or STARTER_PLAN, executor, scorer)
 
 
 def compose(program: ModelSource, plan: PlanSource, data: DataSource | None = None) -> "Composed":
@@ -80,9 +84,10 @@ class Project:
         eval_data: DataSource | None,
         plan: Plan,
         executor: Executor | None,
+        metric: Metric | None = None,
     ) -> None:
         self.name = model.name
-        self._subject = Subject(model, executor)
+        self._subject = Subject(model, executor, metric)
         self.graph: Graph = describe(self._subject.source.program)
         self._editing = threading.RLock()
         self._past: list[Plan] = []
@@ -110,6 +115,11 @@ class Project:
         """None while the example inputs calibrate."""
         data = self._now.workload.data
         return data.name if data else None
+
+    @property
+    def sources(self) -> tuple[Path, ...]:
+        """The files and folders that the model, the data and the metric were read from."""
+        return self._now.workload.sources
 
     @property
     def can_undo(self) -> bool:
@@ -272,8 +282,8 @@ class Project:
         now = self._now
         result, work = self.verify(), self._work(now, None)
         if not result.pte:
-            errors = (f.message for f in result.findings if f.severity == "error")
-            raise HetqError(f"The plan gives no program. {next(errors, 'It is only simulated.')}")
+            why = result.withheld if result.ok and result.withheld else result.findings[0]
+            raise HetqError(f"The plan gives no program. {why.message}")
         confirmed = self._confirm(now, work)
         linked = self._show(now, now.link(confirmed, work))
         return export(
@@ -282,14 +292,11 @@ class Project:
 
     def build(self, path: str | os.PathLike[str], progress: OnProgress = None) -> Result:
         """Verifies, and writes the `.pte` only if the result is `ok`."""
-        check_output(path)
+        check_output(path, self.sources)
         result = self.verify(progress)
-        if not result.deployable:
-            message = (
-                "A program with a target that is not deployable can be checked, but not built."
-            )
-            refusal = Finding("error", NOT_DEPLOYABLE, (), message)
-            return replace(result, findings=(refusal, *result.findings))
+        if withheld := result.withheld:
+            others = (finding for finding in result.findings if finding is not withheld)
+            return replace(result, findings=(replace(withheld, severity="error"), *others))
         if result.pte:
             write_output(path, result.pte)
         return result

@@ -7,10 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from hetq.accuracy import Accuracy, Evidence
 from hetq.costs import Costs
 from hetq.errors import InputError, nearest
 from hetq.plan import Plan, Require
-from hetq.result import Accuracy, Evidence, Result
+from hetq.result import Result
 
 
 class Goal(BaseModel):

@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from hetq.accuracy import Accuracy
 from hetq.graph.model import QParams
 from hetq.plan import Plan
 
 State = Literal["predicted", "confirmed", "verified"]
 Severity = Literal["error", "warning", "info"]
 BoundaryKind = Literal["float", "direct", "requantize"]
-Evidence = Literal["runtime", "reference", "simulated"]
-"""Where a figure came from, most trustworthy first."""
 NOT_DEPLOYABLE = "not-deployable"
 """The kind of the finding that a target is only simulated."""
+UNCALIBRATED = "uncalibrated"
+"""The kind of the finding that ranges were fixed from the example inputs, for want of data."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,29 +143,6 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
-class Accuracy:
-    """The compiled program against the float model."""
-
-    sqnr_db: float
-    """Of the worst output."""
-    measured_on: Evidence
-    samples: int
-    held_out: bool
-    """Whether the samples were apart from those that calibrated the model."""
-    outputs_db: tuple[float, ...] = ()
-    top1_agreement: float | None = None
-    top1: float | None = None
-    float_top1: float | None = None
-
-    @property
-    def top1_drop(self) -> float | None:
-        """In percentage points."""
-        if self.top1 is None or self.float_top1 is None:
-            return None
-        return round(100 * (self.float_top1 - self.top1), 9)
-
-
-@dataclass(frozen=True, slots=True)
 class NodeError:
     """Simulated SQNR at an op's output: from float inputs (`added`), and in the whole model."""
 
@@ -219,6 +197,12 @@ class Result:
     def deployable(self) -> bool:
         """False if a target is only simulated. There is then no `pte`."""
         return all(finding.kind != NOT_DEPLOYABLE for finding in self.findings)
+
+    @property
+    def withheld(self) -> Finding | None:
+        """Why there is no `pte`, even if the plan passes."""
+        kinds = (NOT_DEPLOYABLE, UNCALIBRATED)
+        return next((finding for finding in self.findings if finding.kind in kinds), None)
 
     def to_dict(self) -> dict[str, Any]:
         from hetq.report import report

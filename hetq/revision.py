@@ -79,7 +79,7 @@ class Revision:
             raise Superseded
         result = self.result(linked, [*found.findings, *gate.unmet(linked, found)])
         size = len(found.pte) if found.pte and result.deployable else None
-        pte = found.pte if result.ok and result.deployable else None
+        pte = found.pte if result.ok and not result.withheld else None
         result = replace(result, accuracy=found.accuracy, pte_bytes=size, pte=pte)
         return Verified(result, linked, found)
 

@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from pathlib import Path
 
 from hetq.analysis.verify import Evaluation
 from hetq.errors import InputError, Superseded
 from hetq.graph.model import QParams
 from hetq.inputs import DataSource, Model, load_data
+from hetq.inputs.metrics import Metric
 from hetq.lowering.cache import Cache, cache_folder
 from hetq.lowering.engine import Engine
 from hetq.lowering.model import SourceModel
@@ -19,8 +21,9 @@ from hetq.result import Finding
 class Subject:
     """The model, and what outlasts a change of data."""
 
-    def __init__(self, model: Model, executor: Executor | None) -> None:
+    def __init__(self, model: Model, executor: Executor | None, metric: Metric | None) -> None:
         self.model = model
+        self.metric = metric
         self.source = SourceModel(model.program)
         self.closed = False
         self.lock = threading.RLock()
@@ -61,6 +64,11 @@ class Workload:
                 raise Superseded("The project is closed.")
             self.started = self.started or self._subject.engine(self)
             return self.started
+
+    @property
+    def sources(self) -> tuple[Path, ...]:
+        read = (self._subject.model, self._subject.metric, self.data, self.eval_data)
+        return tuple(path for each in read if each for path in each.sources)
 
     @property
     def calibration(self) -> Evaluation:

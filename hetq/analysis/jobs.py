@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hetq.accuracy import Accuracy, Evidence
 from hetq.analysis.sqnr import Divergence, Power
 from hetq.backends.registry import Adapter
 from hetq.graph.model import QParams
@@ -14,7 +15,6 @@ from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Program
 from hetq.ir.tensors import Contents
 from hetq.lowering.snapshot import Calls, Snapshot, Stash, float_values
-from hetq.result import Accuracy, Evidence
 
 CHECKED_SAMPLES = 2
 """On how many samples each delegate is compared with its simulation."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hetq.accuracy import Accuracy, Evidence
 from hetq.analysis import fixes
 from hetq.analysis.jobs import CHECKED_SAMPLES, Emit, Linked, Measure, Tally, Trial
 from hetq.analysis.simulation import Simulate
@@ -18,7 +19,7 @@ from hetq.lowering.scheduler import Work, intact
 from hetq.lowering.snapshot import Stash
 from hetq.lowering.splice import splice, step_name
 from hetq.lowering.workers import WorkerLost
-from hetq.result import Accuracy, Evidence, Finding, NodeError
+from hetq.result import Finding, NodeError
 
 LEAST_SQNR_DB = 10.0
 """Below this a program is wrong, whatever the plan allows."""

@@ -5,17 +5,19 @@ from __future__ import annotations
 import json
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from hetq.backends import registry
 from hetq.cli import show
 from hetq.errors import HetqError, InputError
-from hetq.files import check_output, write_output
+from hetq.files import check_outputs, write_output
+from hetq.inputs.sources import files_of
 from hetq.plan import Plan, Target, load_plan
 
 if TYPE_CHECKING:
@@ -33,14 +35,28 @@ app = typer.Typer(
 _MODEL_HELP = "A .pt2 file, demo:NAME or file.py:factory."
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP, metavar="MODEL")]
 PlanFile = Annotated[Path, typer.Option("--plan", help="The plan, a JSON file.")]
-Data = Annotated[str | None, typer.Option(help="Calibration samples, such as a .npz file.")]
+Data = Annotated[
+    str | None,
+    typer.Option(help="Calibration samples, such as a .npz file, or the word example."),
+]
 EvalData = Annotated[str | None, typer.Option(help="Samples to measure accuracy on.")]
+Metric = Annotated[
+    str | None,
+    typer.Option(metavar="FILE.py:FUNCTION", help="Your own measure of the model, such as mAP."),
+]
 Report = Annotated[Path | None, typer.Option(help="Write the report here, as JSON.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 BackendFiles = Annotated[
     list[Path] | None,
     typer.Option("--backend-file", help="Run this Python file, and offer the backends in it."),
 ]
+
+
+class Files(NamedTuple):
+    """What a command writes, and what it reads besides its model, data and metric."""
+
+    reads: Sequence[Path] = ()
+    writes: Sequence[Path | None] = ()
 
 
 @app.command()
@@ -74,14 +90,14 @@ def build(
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte file to write.")],
     data: Data = None,
     eval_data: EvalData = None,
+    metric: Metric = None,
     report: Report = None,
     backend_files: BackendFiles = None,
 ) -> None:
     """Lower, link and verify, and write the .pte if it passes."""
-    register_backends(backend_files)
-    check_outputs([output, report], [model, plan, data, eval_data])
+    files = Files([plan, *register_backends(backend_files)], [output, report])
     with (
-        open_project(model, data, load_plan(plan), eval_data) as project,
+        opened(model, load_plan(plan), data, eval_data, metric, files) as project,
         show.progress() as progress,
     ):
         result = project.build(output, progress)
@@ -94,14 +110,14 @@ def check(
     plan: PlanFile,
     data: Data = None,
     eval_data: EvalData = None,
+    metric: Metric = None,
     report: Report = None,
     backend_files: BackendFiles = None,
 ) -> None:
     """Do all that build does, but write no .pte. Exits with 1 if the plan fails."""
-    register_backends(backend_files)
-    check_outputs([report], [model, plan, data, eval_data])
+    files = Files([plan, *register_backends(backend_files)], [report])
     with (
-        open_project(model, data, load_plan(plan), eval_data) as project,
+        opened(model, load_plan(plan), data, eval_data, metric, files) as project,
         show.progress() as progress,
     ):
         result = project.verify(progress)
@@ -126,12 +142,12 @@ def diagnose(
     backend_files: BackendFiles = None,
 ) -> None:
     """Put the whole model on a backend, and explain all that goes wrong."""
-    register_backends(backend_files)
-    check_outputs([report], [model, data])
+    reads = register_backends(backend_files)
     if len(backend) > 2:
         raise InputError("Give --backend once or twice. For more targets, write a plan.")
     targets = {text: _target(text) for text in backend}
-    with open_project(model, data, Plan(targets=targets, default=backend[-1]), None) as project:
+    plan = Plan(targets=targets, default=backend[-1])
+    with opened(model, plan, data, files=Files(reads, [report])) as project:
         if len(targets) == 2:
             project.place_selection(backend[0], [node.name for node in project.graph.ops])
         with show.progress() as progress:
@@ -140,6 +156,7 @@ def diagnose(
             if reproducers and finding.reproducible:
                 reproducers.mkdir(parents=True, exist_ok=True)
                 name = f"{finding.kind}-{finding.nodes[0]}.zip"
+                check_outputs([reproducers / name], project.sources)
                 write_output(reproducers / name, project.reproducer(finding))
     _conclude(result, report, "It builds" if result.ok else "It does not build", everything=True)
 
@@ -203,9 +220,10 @@ def backends(
         show.backends(registry.describe())
 
 
-def register_backends(files: list[Path] | None) -> None:
+def register_backends(files: list[Path] | None) -> list[Path]:
     for file in files or ():
         registry.register_file(file)
+    return files or []
 
 
 def _target(text: str) -> Target:
@@ -220,23 +238,30 @@ def _target(text: str) -> Target:
     return target
 
 
-def check_outputs(outputs: list[Path | None], inputs: list[str | Path | None]) -> None:
-    taken = {Path(name).resolve() for name in inputs if name}
-    for output in filter(None, outputs):
-        if check_output(output).resolve() in taken:
-            raise InputError(f"{output} is named twice; writing it would destroy the other file.")
-        taken.add(output.resolve())
-
-
-def open_project(model: str, data: str | None, plan: Plan, eval_data: str | None) -> Project:
+@contextmanager
+def opened(
+    model: str,
+    plan: Plan,
+    data: str | None,
+    eval_data: str | None = None,
+    metric: str | None = None,
+    files: Files = Files(),  # noqa: B008
+) -> Iterator[Project]:
+    """The project, once it is sure that no output would destroy what it is read from."""
     registry.adapters(plan)
+    named = [*files.reads, *(Path(name) for name in (data, eval_data) if name)]
+    named += [file for name in (model, metric) if name for file in files_of(name)]
+    check_outputs(files.writes, named)
     import hetq
     from hetq.lowering.workers import warm_up
 
     # The workers import their stack while this process imports its own.
     warm_up()
     with show.status(f"Opening {model}"):
-        return hetq.open(model, data, plan, eval_data=eval_data)
+        project = hetq.open(model, data, plan, eval_data=eval_data, metric=metric)
+    with project:
+        check_outputs(files.writes, project.sources)
+        yield project
 
 
 def write_report(report: Path | None, content: Callable[[], dict[str, Any]]) -> None:

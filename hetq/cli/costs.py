@@ -12,12 +12,13 @@ from hetq.cli.commands import (
     BackendFiles,
     Data,
     EvalData,
+    Files,
+    Metric,
     Model,
     PlanFile,
     Report,
     app,
-    check_outputs,
-    open_project,
+    opened,
     register_backends,
     write_report,
 )
@@ -40,9 +41,11 @@ def cost(
     backend_files: BackendFiles = None,
 ) -> None:
     """Show what each region and boundary costs, on this host and on the device."""
-    register_backends(backend_files)
-    check_outputs([report], [model.rpartition(":")[0], model, plan, data, etdump])
-    with open_project(model, data, load_plan(plan), None) as project, show.progress() as progress:
+    reads = [plan, *filter(None, [etdump]), *register_backends(backend_files)]
+    with (
+        opened(model, load_plan(plan), data, files=Files(reads, [report])) as project,
+        show.progress() as progress,
+    ):
         costs = project.costs(etdump=etdump, etdump_mhz=etdump_mhz, progress=progress)
         result = project.lower()
     show_costs.costs(costs)
@@ -56,6 +59,7 @@ def auto(
     output: Annotated[Path, typer.Option("--output", "-o", help="The plan to write.")],
     data: Data = None,
     eval_data: EvalData = None,
+    metric: Metric = None,
     min_sqnr: Annotated[float | None, typer.Option(help="The floor, in dB.")] = None,
     max_top1_drop: Annotated[
         float | None, typer.Option(help="The floor, in percentage points. It needs labels.")
@@ -77,9 +81,7 @@ def auto(
     """Find the cheapest plan that meets a floor. If none does, exits with 1."""
     from hetq.proposal import Goal
 
-    register_backends(backend_files)
-    inputs = [model.rpartition(":")[0], model, plan, data, eval_data, *(backend_files or ())]
-    check_outputs([output, report, timings], inputs)
+    files = Files([plan, *register_backends(backend_files)], [output, report, timings])
     options = {
         "min_sqnr_db": min_sqnr,
         "max_top1_drop": max_top1_drop,
@@ -92,7 +94,10 @@ def auto(
         "timings": timings,
     }
     Goal.of(options).require(given := load_plan(plan))
-    with open_project(model, data, given, eval_data) as project, show.progress() as progress:
+    with (
+        opened(model, given, data, eval_data, metric, files) as project,
+        show.progress() as progress,
+    ):
         proposal = project.auto(progress=progress, **options)  # type: ignore[arg-type]
     write_output(output, proposal.plan.to_json().encode())
     show_costs.proposal(proposal, str(output))

@@ -13,15 +13,16 @@ from hetq.cli.commands import (
     BackendFiles,
     Data,
     EvalData,
+    Files,
+    Metric,
     Model,
     PlanFile,
     app,
-    check_outputs,
-    open_project,
+    opened,
     register_backends,
 )
 from hetq.errors import HetqError
-from hetq.files import write_output
+from hetq.files import check_outputs, write_output
 from hetq.plan import load_plan
 from hetq.plan.diff import differences
 
@@ -48,14 +49,12 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
     data: Data = None,
     eval_data: EvalData = None,
+    metric: Metric = None,
     backend_files: BackendFiles = None,
 ) -> None:
     """Write a script, an HTML report, a table or an ETRecord."""
-    register_backends(backend_files)
-    inputs: list[str | Path | None] = [model.rpartition(":")[0], model, plan, data, eval_data]
-    inputs += backend_files or ()
-    check_outputs([output], inputs)
-    with open_project(model, data, load_plan(plan), eval_data) as project:
+    files = Files([plan, *register_backends(backend_files)], [output])
+    with opened(model, load_plan(plan), data, eval_data, metric, files) as project:
         with show.progress() as progress:
             result = project.verify(progress)
         with show.status("Exporting"):
@@ -64,18 +63,18 @@ def export(
                     show.result(result, f"Did not write {output}", everything=False)
                     raise HetqError("The plan fails its checks.")
                 (_, main), *others = project.export(kind, output.stem).items()
-                files = {output: main} | {output.with_name(name): each for name, each in others}
+                made = {output: main} | {output.with_name(name): each for name, each in others}
             elif kind is Kind.html:
                 from hetq.ui.offline import offline_report
 
-                files = {output: offline_report(project, result).encode()}
+                made = {output: offline_report(project, result).encode()}
             else:
                 from hetq.export.tables import placement_csv, qparams_csv
 
                 table = placement_csv if kind is Kind.placement else qparams_csv
-                files = {output: table(result).encode()}
-    check_outputs(list(files), inputs)
-    for path, content in files.items():
+                made = {output: table(result).encode()}
+    check_outputs(made, [*files.reads, *project.sources])
+    for path, content in made.items():
         write_output(path, content)
         show.wrote(path, len(content))
 
@@ -89,6 +88,7 @@ def diff(
     ] = None,
     data: Data = None,
     eval_data: EvalData = None,
+    metric: Metric = None,
     backend_files: BackendFiles = None,
 ) -> None:
     """Show how two plans differ and, given a model, what that changes."""
@@ -98,7 +98,10 @@ def diff(
     if model:
         from hetq.analysis.comparison import compare
 
-        with open_project(model, data, plans[0], eval_data) as project, show.progress() as progress:
+        with (
+            opened(model, plans[0], data, eval_data, metric) as project,
+            show.progress() as progress,
+        ):
             results = project.verify(progress), project.try_plan(plans[1], progress)
             costs = [
                 project.costs(result.plan, progress=progress) if result.accuracy else None

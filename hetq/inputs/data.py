@@ -18,6 +18,7 @@ from hetq.inputs.factories import reported
 from hetq.inputs.items import Item, from_iterable
 from hetq.inputs.limits import MAX_SAMPLES, MAX_UNPACKED_BYTES, check_bytes
 from hetq.inputs.signature import Signature
+from hetq.inputs.sources import EXAMPLE
 from hetq.inputs.spool import Spool
 from hetq.inputs.values import Data, Model, Preprocessing
 
@@ -26,13 +27,18 @@ DataSource = str | os.PathLike[str] | Iterable[Any] | Data
 
 def load_data(source: DataSource, model: Model) -> Data:
     """Reads the source once, checks every sample, and keeps a copy of its own on disk."""
-    name = "the data"
+    name, read = "the data", tuple[Path, ...]()
     if isinstance(source, Data):
-        name = source.name
+        name, read = source.name, source.sources
+    elif isinstance(source, str) and source == EXAMPLE:
+        if model.example is None:
+            raise InputError(f"{model.name} was saved without example inputs, so it needs data.")
+        return Data([model.example], "the example inputs")
     elif isinstance(source, str | os.PathLike):
         source = Path(os.path.expanduser(source))  # noqa: PTH111 (`Path`'s raises on `~name`)
         require_path(source)
         name = source.resolve().name if source.is_dir() else source.name
+        read = (source.resolve(),)
     signature = Signature(model.program)
     notes: list[str] = []
     try:
@@ -42,7 +48,7 @@ def load_data(source: DataSource, model: Model) -> Data:
             samples, labels = _collect(items, batcher, notes)
     except InputError as error:
         raise InputError(f"Cannot use {name}: {error}") from error.__cause__
-    return Data(samples, name, labels, tuple(dict.fromkeys(notes)), preprocessing)
+    return Data(samples, name, labels, tuple(dict.fromkeys(notes)), preprocessing, read)
 
 
 def _items(

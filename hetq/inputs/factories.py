@@ -7,10 +7,11 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from hetq.errors import HetqError, InputError, nearest
 from hetq.inputs.archives import require_path
@@ -18,6 +19,13 @@ from hetq.inputs.archives import require_path
 
 def call_factory(place: str, name: str) -> object:
     """What the function `name`, in the file or module `place`, returns."""
+    with function_in(place, name) as factory, reported(f"{place}:{name}"):
+        return factory()
+
+
+@contextmanager
+def function_in(place: str, name: str) -> Iterator[Callable[..., Any]]:
+    """The user's function. Within the context, it can import the files beside it."""
     is_file = place.endswith(".py")
     if is_file:
         require_path(Path(place))
@@ -32,8 +40,7 @@ def call_factory(place: str, name: str) -> object:
                 if value.__module__ == module.__name__ and not key.startswith("_")
             ]
             raise InputError(f"{place} has no function {name!r}. {nearest(name, functions)}")
-        with reported(f"{place}:{name}"):
-            return factory()
+        yield factory
 
 
 def describe(error: BaseException) -> str:

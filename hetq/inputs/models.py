@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from hetq.inputs.demo import load_demo
 from hetq.inputs.factories import call_factory
 from hetq.inputs.programs import as_model
 from hetq.inputs.pt2_model import open_model_file
-from hetq.inputs.sources import parse_source
+from hetq.inputs.sources import files_of, parse_source
 from hetq.inputs.values import Model
 
 ModelSource = str | os.PathLike[str] | ExportedProgram | tuple[Any, ...] | Model
@@ -41,4 +42,4 @@ def load_model(source: ModelSource) -> Model:
         module = source[0] if isinstance(source, tuple) and source else None
         return as_model(source, "model" if module is None else type(module).__name__)
     kind, name = parse_source(source)
-    return _LOADERS[kind](name)
+    return replace(_LOADERS[kind](name), sources=files_of(source))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
@@ -9,6 +10,8 @@ from hetq.errors import InputError, nearest
 from hetq.resources import resource
 
 Scheme = Literal["demo", "hf", "timm", "torchvision"]
+EXAMPLE = "example"
+"""As data: the model's own example inputs, by the user's choice."""
 
 _SCHEMES: tuple[Scheme, ...] = get_args(Scheme)
 # One letter before a colon is a Windows drive, not a module or a scheme.
@@ -39,6 +42,20 @@ def runs_code(source: str) -> bool:
     """Whether the source is a factory, so that loading it runs Python code of its choosing."""
     factory = _FACTORY.fullmatch(source)
     return factory is not None and source.partition(":")[0] not in _SCHEMES
+
+
+def files_of(source: str | os.PathLike[str]) -> tuple[Path, ...]:
+    """What the name of a model or a function refers to on disk, as far as is known yet.
+
+    A factory in a module is found only once that has been imported.
+    """
+    kind, name = parse_source(source)
+    if kind == "factory":
+        place = name.rpartition(":")[0]
+        name = getattr(sys.modules.get(place), "__file__", None) or place
+    elif kind == "demo":
+        return (demo_folder(name),)
+    return (Path(name).resolve(),) if os.path.exists(name) else ()  # noqa: PTH110 (never raises)
 
 
 def demo_names() -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 from torch import Tensor
@@ -38,6 +39,8 @@ class Data:
     """What was assumed or left out on the way, in sentences for the user."""
     preprocessing: Preprocessing | None = None
     """How the samples were made, if from images."""
+    sources: tuple[Path, ...] = ()
+    """The file or folder that it was read from."""
 
 
 @dataclass(frozen=True)
@@ -54,3 +57,5 @@ class Model:
     """What was assumed or left out on the way, in sentences for the user."""
     preprocessing: Preprocessing | None = None
     """What its publisher says about its images."""
+    sources: tuple[Path, ...] = ()
+    """The files or the folder that it was read from."""

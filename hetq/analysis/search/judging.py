@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hetq.accuracy import Accuracy
 from hetq.analysis.jobs import Tally, compared
 from hetq.analysis.search.blocks import Units
 from hetq.analysis.search.survey import Choice, Lowering
@@ -19,7 +20,6 @@ from hetq.lowering.rows import as_it_runs
 from hetq.lowering.scheduler import Work, intact
 from hetq.lowering.snapshot import Snapshot, Stash, float_values
 from hetq.lowering.worker import checkpoint
-from hetq.result import Accuracy
 
 _SHARE = 6
 """Placements in one job. They share its run of the float model."""

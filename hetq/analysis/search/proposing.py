@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable
 
+from hetq.accuracy import Accuracy
 from hetq.analysis.search.judging import Judge
 from hetq.analysis.search.prices import TIERS, Prices, cheaper
 from hetq.analysis.search.sampling import Sampling
 from hetq.analysis.search.solver import Placement, Solver
 from hetq.errors import Superseded
 from hetq.lowering.scheduler import Work
-from hetq.result import Accuracy
 
 _BISECTIONS = 5
 _NEAR_MISS_DB = 0.05
