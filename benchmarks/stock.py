@@ -13,7 +13,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 import hetq.lowering.runtime  # noqa: F401  (the quantized kernels, loaded in the right order)
 
 
-def edit(program: ExportedProgram, samples: Sequence[tuple[Any, ...]]) -> Any:
+def edit(program: ExportedProgram, samples: Sequence[tuple[Any, ...]], shapes: Any = None) -> Any:
     """All that one change of placement costs: prepare, calibrate, convert, export and lower."""
     config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
     quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
@@ -21,5 +21,5 @@ def edit(program: ExportedProgram, samples: Sequence[tuple[Any, ...]]) -> Any:
     with torch.no_grad():
         for sample in samples:
             prepared(*sample)
-    exported = torch.export.export(convert_pt2e(prepared), samples[0])
+    exported = torch.export.export(convert_pt2e(prepared), samples[0], dynamic_shapes=shapes)
     return to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])

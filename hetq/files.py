@@ -2,10 +2,11 @@
 
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from hetq.errors import InputError
+from hetq.errors import HetqError, InputError
 
 
 def write_atomically(path: Path, *parts: bytes, sync: bool = True) -> None:
@@ -54,6 +55,18 @@ def check_outputs(outputs: Iterable[Path | None], sources: Iterable[Path]) -> No
         if check_output(output, read).resolve() in written:
             raise InputError(f"{output} is named twice; writing it would destroy the other file.")
         written.add(output.resolve())
+
+
+@contextmanager
+def scratch_space() -> Iterator[None]:
+    """Around writes to the temporary folder."""
+    try:
+        yield
+    except OSError as error:
+        raise HetqError(
+            f"Cannot write to the temporary folder: {error.strerror}. hetq keeps a copy of the "
+            "weights and the data there. Make room, or name another folder in TMPDIR."
+        ) from None
 
 
 def _same(first: Path, second: Path) -> bool:

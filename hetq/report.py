@@ -1,8 +1,11 @@
 """The report: a result as plain JSON values."""
 
-from dataclasses import asdict
+import json
 from typing import Any
 
+from pydantic_core import to_json
+
+from hetq.accuracy import Accuracy
 from hetq.result import Result
 
 VERSION = 1
@@ -23,7 +26,7 @@ def report(result: Result) -> dict[str, Any]:
                 "actual": node.actual,
                 "reason": node.reason,
                 "delegate": node.delegate,
-                "qparams": _plain(node.qparams),
+                "qparams": plain(node.qparams),
             }
             for node in result.nodes.values()
         ],
@@ -32,7 +35,7 @@ def report(result: Result) -> dict[str, Any]:
                 "target": delegate.target,
                 "nodes": list(delegate.nodes),
                 "bytes": delegate.nbytes,
-                "rescales": list(map(_plain, delegate.rescales)),
+                "rescales": list(map(plain, delegate.rescales)),
             }
             for delegate in result.delegates
         ],
@@ -43,16 +46,16 @@ def report(result: Result) -> dict[str, Any]:
                 "to": boundary.destination,
                 "kind": boundary.kind,
                 "bytes": boundary.nbytes,
-                "from_qparams": _plain(boundary.source_qparams),
-                "to_qparams": _plain(boundary.destination_qparams),
+                "from_qparams": plain(boundary.source_qparams),
+                "to_qparams": plain(boundary.destination_qparams),
                 "converted_by": list(boundary.converted_by),
                 "estimated_added_db": boundary.added_db,
                 "estimated_clipped": boundary.clipped,
             }
             for boundary in result.boundaries
         ],
-        "quantized_io": {name: _plain(grid) for name, grid in result.quantized_io.items()},
-        "accuracy": _plain(result.accuracy),
+        "quantized_io": {name: plain(grid) for name, grid in result.quantized_io.items()},
+        "accuracy": result.accuracy and accuracy_report(result.accuracy),
         "findings": [
             {
                 "severity": finding.severity,
@@ -69,7 +72,11 @@ def report(result: Result) -> dict[str, Any]:
     }
 
 
-def _plain(value: Any) -> dict[str, Any] | None:
-    if value is None:
-        return None
-    return {key: list(v) if isinstance(v, tuple) else v for key, v in asdict(value).items()}
+def accuracy_report(accuracy: Accuracy) -> dict[str, Any]:
+    derived = ("sqnr_db", "outputs_db", "exact")
+    return plain({name: getattr(accuracy, name) for name in derived}) | plain(accuracy)
+
+
+def plain(value: Any) -> Any:
+    """JSON has no infinity, so the SQNR of an exact result is null."""
+    return json.loads(to_json(value, inf_nan_mode="null"))

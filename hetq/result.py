@@ -13,7 +13,7 @@ Severity = Literal["error", "warning", "info"]
 BoundaryKind = Literal["float", "direct", "requantize"]
 NOT_DEPLOYABLE = "not-deployable"
 """The kind of the finding that a target is only simulated."""
-UNCALIBRATED = "uncalibrated"
+UNCALIBRATED = "no-data"
 """The kind of the finding that ranges were fixed from the example inputs, for want of data."""
 
 

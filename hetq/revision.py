@@ -70,11 +70,16 @@ class Revision:
         partition, handoffs = hand_off(self.workload.engine, self.plan, confirmed.partition, work)
         return replace(confirmed, partition=partition, state="verified", linked=handoffs)
 
-    def verify(self, confirmed: Situation, work: Work) -> Verified:
+    def verify(self, confirmed: Situation, work: Work, explain: bool = True) -> Verified:
+        workload = self.workload
+        if workload.engine.forget_mended(work):
+            confirmed = self.confirm(work)
         if not (result := self.result(confirmed)).ok:
             return Verified(result, confirmed)
-        linked, workload = self.link(confirmed, work), self.workload
-        found = Verifier(workload.engine, confirmed, linked, workload.evaluation, work).verify()
+        linked = self.link(confirmed, work)
+        verifier = Verifier(workload.engine, confirmed, linked, workload.evaluation, work)
+        if (found := verifier.verify(explain)).moved:
+            return self.verify(self.confirm(work), work, explain)
         if not work.current():
             raise Superseded
         result = self.result(linked, [*found.findings, *gate.unmet(linked, found)])
@@ -90,7 +95,7 @@ class Revision:
             situation.placements,
             situation.delegates,
             situation.boundaries,
-            findings.find(situation, [*more, *self.workload.findings()]),
+            findings.find(situation, [*more, *self.workload.findings(situation)]),
             situation.quantized_io,
         )
 

@@ -5,17 +5,20 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from pathlib import Path
 
+from hetq.analysis.situation import Situation
 from hetq.analysis.verify import Evaluation
 from hetq.errors import InputError, Superseded
 from hetq.graph.model import QParams
 from hetq.inputs import DataSource, Model, load_data
 from hetq.inputs.metrics import Metric
+from hetq.ir import ops
 from hetq.lowering.cache import Cache, cache_folder
 from hetq.lowering.engine import Engine
 from hetq.lowering.model import SourceModel
+from hetq.lowering.placement import Part
 from hetq.lowering.prepared import Prepared
 from hetq.lowering.workers import shared_workers
-from hetq.result import Finding
+from hetq.result import UNCALIBRATED, Finding
 
 
 class Subject:
@@ -72,7 +75,8 @@ class Workload:
 
     @property
     def calibration(self) -> Evaluation:
-        return Evaluation(self.engine.samples, self.data.labels if self.data else None, False)
+        labels = self.data.labels if self.data else None
+        return Evaluation(self.engine.samples, labels, False, self._subject.metric)
 
     @property
     def evaluation(self) -> Evaluation:
@@ -80,9 +84,10 @@ class Workload:
         if self.eval_data is None:
             return self.calibration
         if self._evaluation is None:
-            samples = engine.prepared.stash(self.eval_data.samples)
+            samples = engine.prepared.samples(self.eval_data.samples)
             held_out = samples.digest != engine.samples.digest
-            self._evaluation = Evaluation(samples, self.eval_data.labels, held_out)
+            labels = self.eval_data.labels
+            self._evaluation = Evaluation(samples, labels, held_out, self._subject.metric)
         return self._evaluation
 
     def require_samples(self) -> None:
@@ -90,17 +95,30 @@ class Workload:
         if self.data is None and model.example is None:
             raise InputError(f"{model.name} was saved without example inputs, so it needs data.")
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self, now: Situation) -> Iterator[Finding]:
         sources = (self._subject.model, self.data, self.eval_data)
         for note in dict.fromkeys(note for source in sources if source for note in source.notes):
             yield Finding("info", "input-note", (), note)
-        if self.data is None and not self.engine.model.quantized:
+        if self.data is None and not now.model.quantized and any(map(_static, now.partition.parts)):
             message = (
-                "No calibration data was given, so hetq calibrated on the model's example inputs. "
-                "Ranges and accuracy will not hold for real inputs: give some with --data."
+                "No calibration data was given, so the ranges are those of the model's example "
+                "inputs, and will not hold for real ones. hetq writes no such program: give data, "
+                "or say with --data example that the example is all you have."
             )
-            yield Finding("warning", "no-data", (), message)
+            yield Finding("warning", UNCALIBRATED, (), message)
 
     def retire(self) -> None:
         if self.started:
             self.started.scheduler.close()
+
+
+def _static(part: Part) -> bool:
+    """Whether calibration fixes any of its ranges."""
+    adapter, lowered = part.region.adapter, part.answer.lowered
+    if lowered is None:
+        return adapter.scheme in adapter.kind.activations
+    return any(
+        step.qparams and step.reads and not step.qparams.dynamic
+        for step in lowered.quantized.steps
+        if step.base in ops.QUANTIZE
+    )

@@ -1,9 +1,11 @@
 """The results of two plans for one model, side by side."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hetq.accuracy import Accuracy
 from hetq.costs import Costs
 from hetq.result import Result
 
@@ -36,7 +38,6 @@ _MEASURES: Mapping[str, Callable[[Result], float | None]] = {
     "Fallbacks": lambda result: sum(node.fell_back for node in result.nodes.values()),
     "Errors": lambda result: sum(finding.severity == "error" for finding in result.findings),
     ".pte bytes": lambda result: result.pte_bytes,
-    "SQNR, dB": lambda result: round(result.accuracy.sqnr_db, 1) if result.accuracy else None,
 }
 
 
@@ -53,7 +54,27 @@ def compare(
     )
     measures = (_measure(name, of(first), of(second)) for name, of in _MEASURES.items())
     costs = _costs(first_costs, second_costs) if first_costs and second_costs else ()
-    return Comparison(tuple(moves), (*measures, *costs))
+    return Comparison(
+        tuple(moves), (*measures, *_accuracies(first.accuracy, second.accuracy), *costs)
+    )
+
+
+def _accuracies(first: Accuracy | None, second: Accuracy | None) -> Iterator[Measure]:
+    def rounded(accuracy: Accuracy | None) -> float | None:
+        db = accuracy and accuracy.sqnr_db
+        return round(db, 1) if db is not None and math.isfinite(db) else None
+
+    row = _measure("SQNR, dB", rounded(first), rounded(second))
+    yield row._replace(
+        **{
+            side: accuracy.headline
+            for side, accuracy in {"first": first, "second": second}.items()
+            if accuracy and rounded(accuracy) is None
+        }
+    )
+    if first and second and (a := first.metric) and (b := second.metric):
+        change = f"{b.value - a.value:+.4g}" if a.value != b.value else ""
+        yield Measure(a.name, f"{a.value:.4g}", f"{b.value:.4g}", change)
 
 
 def _costs(first: Costs, second: Costs) -> Iterator[Measure]:

@@ -1,4 +1,4 @@
-"""A plan's `require`. The least SQNR is checked where accuracy is measured."""
+"""A plan's `require`. What it asks of accuracy is in `floors`."""
 
 from collections.abc import Iterator
 
@@ -11,14 +11,7 @@ from hetq.result import Finding
 
 def unmet(now: Situation, found: Verification) -> Iterator[Finding]:
     require: Require = now.plan.require
-    pte, accuracy = found.pte, found.accuracy
-    if (points := require.max_top1_drop) is not None and accuracy:
-        if (drop := accuracy.top1_drop) is None:
-            message = "require.max_top1_drop needs class scores, and data with labels."
-            yield Finding("error", "no-labels", (), message)
-        elif drop > points:
-            message = f"require.max_top1_drop is {points:g} points, but top-1 drops by {drop:.2f}."
-            yield Finding("error", "top1-drop", (), message)
+    pte = found.pte
     for _, _, units, compiled in now.calls if require.max_sram_bytes else ():
         used = compiled and compiled.estimate and compiled.estimate.sram_bytes
         if compiled and used and used > require.max_sram_bytes:

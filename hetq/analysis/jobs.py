@@ -1,20 +1,21 @@
 """The jobs that link a program and run it. They import ExecuTorch only once in a worker."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from hetq.accuracy import Accuracy, Evidence
-from hetq.analysis.sqnr import Divergence, Power
+from hetq.analysis.tally import Tally, compared
 from hetq.backends.registry import Adapter
 from hetq.graph.model import QParams
-from hetq.ir.interpret import Interpreter
-from hetq.ir.program import Program
+from hetq.ir.interpret import Interpreter, Watcher
+from hetq.ir.program import Program, Step, Weight, leaves
 from hetq.ir.tensors import Contents
-from hetq.lowering.snapshot import Calls, Snapshot, Stash, float_values
+from hetq.lowering.blame import described
+from hetq.lowering.roles import roles
+from hetq.lowering.samples import Samples
+from hetq.lowering.snapshot import Calls, Snapshot, float_values
 
 CHECKED_SAMPLES = 2
 """On how many samples each delegate is compared with its simulation."""
@@ -34,54 +35,9 @@ class Linked:
         return self.snapshot.with_added(self.extra)
 
 
-@dataclass(frozen=True)
-class Tally:
-    outputs: tuple[Power, ...] = ()
-    rows: int = 0
-    agreeing: int = 0
-    right: int = 0
-    float_right: int = 0
-    miscompiled: Mapping[str, Divergence] = field(default_factory=dict)
-    error: str | None = None
-    """Why the program could not be emitted, loaded or run."""
-    each: Mapping[int, "Tally"] = field(default_factory=dict)
-    """The share of each sample, by its position."""
-
-    @property
-    def failed(self) -> bool:
-        return bool(self.error) or any(found.wrong for found in self.miscompiled.values())
-
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
-            tuple(a + b for a, b in zip_longest(self.outputs, other.outputs, fillvalue=Power())),
-            self.rows + other.rows,
-            self.agreeing + other.agreeing,
-            self.right + other.right,
-            self.float_right + other.float_right,
-            {**self.miscompiled, **other.miscompiled},
-            self.error or other.error,
-            {**self.each, **other.each},
-        )
-
-    def accuracy(self, evidence: Evidence, held_out: bool, labelled: bool) -> Accuracy:
-        outputs, rows = tuple(power.db for power in self.outputs), self.rows
-        return Accuracy(
-            min(outputs, default=200.0),
-            evidence,
-            len(self.each),
-            held_out,
-            outputs,
-            self.agreeing / rows if rows else None,
-            self.right / rows if rows and labelled else None,
-            self.float_right / rows if rows and labelled else None,
-        )
-
-    def of_sample(self, position: int) -> "Tally":
-        return replace(self, each={position: self})
-
-
-def _failed(error: Exception) -> Tally:
-    return Tally(error=f"{type(error).__name__}: {str(error).strip()[:1500]}")
+def _failed(error: Exception, call: int | None = None) -> Tally:
+    machine = isinstance(error, (OSError, MemoryError))
+    return Tally(error=described(error), failed_in=call, repeatable=not machine)
 
 
 @dataclass(frozen=True)
@@ -109,27 +65,24 @@ class Measure:
     """
 
     source: Linked | tuple[Snapshot, bytes]
-    samples: Stash
-    positions: Sequence[int]
+    samples: Samples
+    calls: Sequence[int]
     labels: Mapping[int, torch.Tensor]
     ends: Mapping[str, QParams]
     timeout: float
-    check: bool = False
+    checked: Collection[int] = ()
+    """The calls in which each delegate is compared with its simulation."""
     portable_too: bool = True
+    keep: bool = False
+    """Whether to give the outputs themselves too."""
 
     def __call__(self) -> Tally:
-        try:
-            return self._measure()
-        except Exception as error:
-            return _failed(error)
-
-    def _measure(self) -> Tally:
         from hetq.analysis.running import Segmented
         from hetq.lowering import runtime
 
         linked, segmented = self.source, None
         snapshot = linked.snapshot if isinstance(linked, Linked) else linked[0]
-        model = snapshot.model
+        model, samples = snapshot.model, self.samples
         compiled: Any
         if isinstance(linked, Linked):
             segmented = Segmented(linked.contents(), linked.adapters, self.portable_too)
@@ -137,17 +90,22 @@ class Measure:
         else:
             compiled = runtime.method_of(model, linked[1])
         reference = Calls(model, model.program, Interpreter(snapshot.contents()))
-        names = [name for name in model.program.inputs if name not in model.state]
-        returned = model.program.outputs[len(model.writes) :]
-        grids, tally = [self.ends.get(getattr(out, "name", "")) for out in returned], Tally()
-        for call, position in enumerate(self.positions):
+        grids = [self.ends.get(getattr(out, "name", "")) for out in model.outputs]
+        jobs, tally = roles(model), []
+        for call in self.calls:
             if segmented:
-                segmented.checking = self.check and call < CHECKED_SAMPLES
-            sample = self.samples[position]
-            given = [quantized(v, self.ends.get(n)) for n, v in zip(names, sample, strict=True)]
-            wanted, got = reference(sample), list(map(_dequantized, compiled(given), grids))
-            tally += compared(wanted, got, self.labels.get(position)).of_sample(position)
-        return tally + Tally(miscompiled=segmented.miscompiled() if segmented else {})
+                segmented.checking = call in self.checked
+            sample = samples[samples.order[call]]
+            given = map(quantized, sample, map(self.ends.get, model.inputs))
+            wanted = reference(sample)
+            try:
+                got = list(map(_dequantized, compiled(list(given)), grids))
+            except Exception as error:
+                return _failed(error, call)
+            own = call < samples.count
+            one = compared(call, jobs, wanted, got, self.labels.get(call), self.keep and own)
+            tally.append(one if own else Tally(one.calls))
+        return Tally.sum([*tally, Tally(miscompiled=segmented.miscompiled() if segmented else {})])
 
 
 @dataclass(frozen=True)
@@ -155,23 +113,47 @@ class Trial:
     """Runs one region by itself on the float model's values, to see whether it shows a fault."""
 
     linked: Linked
-    samples: Stash
+    samples: Samples
+    calls: Sequence[int]
     timeout: float
 
     def __call__(self) -> Tally:
         from hetq.analysis.running import Segmented
 
         linked, contents = self.linked, self.linked.contents()
-        samples = (self.samples[n] for n in range(min(self.samples.count, CHECKED_SAMPLES)))
+        samples = (self.samples[self.samples.order[call]] for call in self.calls)
         segmented = Segmented(contents, linked.adapters, portable_too=True)
-        try:
-            for inputs in float_values(
-                linked.snapshot.model, contents, list(linked.program.inputs), samples
-            ):
+        names = list(linked.program.inputs)
+        for inputs in float_values(linked.snapshot.model, contents, names, samples):
+            try:
                 segmented.run(linked.program, inputs)
-        except Exception as error:
-            return _failed(error)
+            except Exception as error:
+                return _failed(error)
         return Tally(miscompiled=segmented.miscompiled())
+
+
+@dataclass(frozen=True)
+class FirstNaN:
+    """Gives the float model's first op to make a NaN in a call, and any weight to blame."""
+
+    snapshot: Snapshot
+    samples: Samples
+    call: int
+
+    def __call__(self) -> tuple[str, str | None] | None:
+        model, contents, found = self.snapshot.model, self.snapshot.contents(), list[Step]()
+
+        def watch(step: Step, value: Any) -> None:
+            if not found and any(torch.is_tensor(v) and v.isnan().any() for v in leaves(value)):
+                found.append(step)
+
+        floats = Calls(model, model.program, Watcher(contents, watch))
+        for position in self.samples.order[0 if model.state else self.call : self.call + 1]:
+            floats(self.samples[position])
+        if not found:
+            return None
+        weights = (w.name for w in found[0].find(Weight) if not contents[w.key].isfinite().all())
+        return model.units[found[0].name], next(weights, None)
 
 
 def quantized(value: Any, grid: QParams | None) -> Any:
@@ -183,25 +165,3 @@ def quantized(value: Any, grid: QParams | None) -> Any:
 
 def _dequantized(value: Any, grid: QParams | None) -> Any:
     return value if grid is None else (value.float() - grid.zero_points[0]) * grid.scales[0]
-
-
-def compared(wanted: Sequence[Any], got: Sequence[Any], labels: torch.Tensor | None) -> Tally:
-    pairs = [(a, b) for a, b in zip(wanted, got, strict=True) if isinstance(a, torch.Tensor)]
-    # An index that is off by one says nothing of how close the scores were.
-    pairs = [(a, b) for a, b in pairs if a.is_floating_point()] or pairs
-    powers = tuple(Power.between(a, b) for a, b in pairs)
-    scores, own = pairs[0] if pairs else (None, None)
-    if (
-        scores is None
-        or own is None
-        or scores.dim() != 2
-        or scores.shape != own.shape
-        or scores.shape[1] < 2
-    ):
-        return Tally(powers)
-    classes, found = scores.float().argmax(1), own.float().argmax(1)
-    right, float_right = (
-        int((choice == labels.flatten()).sum()) if labels is not None else 0
-        for choice in (found, classes)
-    )
-    return Tally(powers, len(classes), int((classes == found).sum()), right, float_right)

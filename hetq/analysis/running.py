@@ -35,6 +35,8 @@ class _Unrounded(Interpreter):
             if step.base in ops.QUANTIZE:
                 return (value / scale + zero).clamp(low, high)
             return ((value.float() - zero) * scale).float()
+        if step.base.endswith("quantize_affine") and step.reads and args[0].is_floating_point():
+            return args[0]  # on a grid that is chosen at run time, which clips nothing
         return super().call(step, args, kwargs)
 
 

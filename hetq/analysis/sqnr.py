@@ -8,8 +8,13 @@ import torch
 
 from hetq.lowering.calibration import HUGE
 
-_EXACT_DB = 200.0
-"""Stands for no error at all, as JSON has no infinity."""
+
+def without_sentinels(wanted: torch.Tensor, got: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both with zero wherever they agree on a sentinel, such as a mask's minus infinity."""
+    if (wanted.abs() < HUGE).all():
+        return wanted, got
+    agreed = (wanted.abs() >= HUGE) & (got.abs() >= HUGE) & (wanted.sign() == got.sign())
+    return wanted.masked_fill(agreed, 0), got.masked_fill(agreed, 0)
 
 
 @dataclass(frozen=True)
@@ -19,17 +24,12 @@ class Power:
 
     @staticmethod
     def between(reference: Any, value: Any) -> "Power":
-        """Where the reference is a sentinel, any value that is one as well counts as right."""
         wanted, got = torch.as_tensor(reference).double(), torch.as_tensor(value).double()
         if wanted.shape != got.shape:
             return Power(1.0, math.inf)
-        if not (wanted.abs() < HUGE).all():
-            odd = ~(wanted.abs() < HUGE)
-            if (got[odd].abs() < HUGE).any():
-                return Power(1.0, math.inf)
-            wanted, got = wanted[~odd], got[~odd]
-        noise = (wanted - got).square().sum().item()
-        return Power(wanted.square().sum().item(), math.inf if math.isnan(noise) else noise)
+        wanted, got = without_sentinels(wanted, got)
+        signal, noise = wanted.square().sum().item(), (wanted - got).square().sum().item()
+        return Power(signal, noise) if math.isfinite(signal + noise) else Power(1.0, math.inf)
 
     def __add__(self, other: "Power") -> "Power":
         return Power(self.signal + other.signal, self.noise + other.noise)
@@ -37,7 +37,7 @@ class Power:
     @property
     def db(self) -> float:
         if self.noise == 0:
-            return _EXACT_DB
+            return math.inf
         return 10 * math.log10(min(max(self.signal / self.noise, 1e-20), 1e20))
 
 

@@ -1,38 +1,58 @@
 """Linking a confirmed partition, and trusting it only as far as it has run."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from hetq.accuracy import Accuracy, Evidence
+from hetq.accuracy import Accuracy, Evidence, decibels
 from hetq.analysis import fixes
-from hetq.analysis.jobs import CHECKED_SAMPLES, Emit, Linked, Measure, Tally, Trial
+from hetq.analysis.floors import Shortfall, shortfalls
+from hetq.analysis.jobs import CHECKED_SAMPLES, Emit, FirstNaN, Linked, Measure, Trial
 from hetq.analysis.simulation import Simulate
 from hetq.analysis.situation import Situation
+from hetq.analysis.tally import Tally
 from hetq.analysis.words import naming
 from hetq.graph.model import Stage
-from hetq.lowering.calibration import call_order
+from hetq.inputs.metrics import Metric
+from hetq.ir import ops
 from hetq.lowering.engine import Engine
+from hetq.lowering.model import FloatModel
 from hetq.lowering.narrowing import narrow
 from hetq.lowering.placement import Part
+from hetq.lowering.roles import roles
+from hetq.lowering.samples import Samples
 from hetq.lowering.scheduler import Work, intact
-from hetq.lowering.snapshot import Stash
 from hetq.lowering.splice import splice, step_name
+from hetq.lowering.values import Rejection
 from hetq.lowering.workers import WorkerLost
 from hetq.result import Finding, NodeError
 
-LEAST_SQNR_DB = 10.0
-"""Below this a program is wrong, whatever the plan allows."""
 _REFERENCE_MACS = 4e9
 """A reference model is far slower than the runtime, so it gets only this much work."""
+_REFERENCE_REPEATS = 64
 _CHUNK = 8
+LEAST_SQNR_DB = 10.0
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    samples: Stash
+    """What accuracy is measured on, and by."""
+
+    samples: Samples
     labels: Sequence[Any] | None
     held_out: bool
+    metric: Metric | None = None
+
+    def accuracy(self, model: FloatModel, tally: Tally, evidence: Evidence) -> Accuracy:
+        samples, labelled = self.samples, bool(self.labels)
+        found = tally.accuracy(
+            roles(model), evidence, self.held_out, labelled, samples.count, samples.extremes
+        )
+        kept = [call.values for _, call in sorted(tally.calls.items()) if call.values]
+        if not self.metric or len(kept) < samples.count:
+            return found
+        inputs = (samples[position] for position in range(samples.count))
+        return replace(found, metric=self.metric.of(kept, inputs, self.labels))
 
 
 @dataclass(frozen=True)
@@ -41,6 +61,8 @@ class Verification:
     accuracy: Accuracy | None
     findings: tuple[Finding, ...]
     tally: Tally
+    moved: bool = False
+    """Whether a delegate failed, and its ops are now rejected. The plan must be confirmed again."""
 
 
 def link(engine: Engine, now: Situation, stage: Stage) -> Linked:
@@ -96,78 +118,91 @@ class Verifier:
             sorted(linked.ends),
             data.samples.digest,
             labels,
+            bool(data.metric),
         )
+        self._checked = [*range(min(CHECKED_SAMPLES, data.samples.count))]
+        if not engine.model.state:
+            self._checked += data.samples.one_of_each
 
-    def verify(self) -> Verification:
+    def verify(self, explain: bool = True) -> Verification:
+        """Without `explain`, a loss of accuracy is not traced to its ops."""
         cache = self._engine.cache
         known = cache.get(self._key)
         pte, tally = known or self._run()
         if tally.error:
-            return Verification(None, None, (self._will_not_run(tally.error),), tally)
-        if not known:
+            return self._will_not_run(tally)
+        if not known and not tally.failed:
             cache.put(self._key, (pte, tally))
-        accuracy = tally.accuracy(self._evidence, self._data.held_out, bool(self._data.labels))
-        findings = (
-            *self._miscompiles(tally),
-            *(() if tally.failed else self._too_inaccurate(accuracy)),
-        )
-        return Verification(pte, accuracy, findings, tally)
+        accuracy = self._data.accuracy(self._engine.model, tally, self._evidence)
+        short = shortfalls(accuracy, self._now.plan.require)
+        # A NaN also sets a delegate apart from its simulation, and is the better explanation.
+        if findings := [self._not_finite(s, accuracy) for s in short if s.kind == "not-finite"]:
+            return Verification(pte, accuracy, tuple(findings[:1]), tally)
+        findings += self._miscompiles(tally)
+        if not tally.failed:
+            findings += [self._too_inaccurate(each, explain) for each in short]
+        return Verification(pte, accuracy, (*findings, *self._untried()), tally)
 
     @property
     def _evidence(self) -> Evidence:
         ways = {kind.runs_on for kind in self._kinds}
         return "simulated" if None in ways else "reference" if "reference" in ways else "runtime"
 
-    def _positions(self) -> list[int]:
-        positions = call_order(self._engine.model, self._data.samples)
+    def _calls(self) -> list[int]:
+        samples = self._data.samples
+        calls = list(range(len(samples.order)))
         slow = sum(
-            self._now.graph.nodes[unit].macs
+            self._now.graph.nodes[unit].macs + 1
             for kind, call in zip(self._kinds, self._linked.calls, strict=True)
             for unit in call[2]
             if kind.runs_on == "reference"
         )
-        return positions[: max(CHECKED_SAMPLES, int(_REFERENCE_MACS / max(slow, 1)))]
+        if not slow:
+            return calls
+        most = max(CHECKED_SAMPLES, int(_REFERENCE_MACS / slow))
+        most = max(most, samples.count) if self._data.metric else most
+        if self._engine.model.state:
+            return calls[: min(most, samples.count + _REFERENCE_REPEATS)]
+        return calls[: min(most, samples.count)] + samples.one_of_each
 
     def _run(self) -> tuple[bytes | None, Tally]:
         linked = link(self._engine, self._linked, "edge")
-        positions, data, whole = self._positions(), self._data, self._evidence == "runtime"
+        calls, data, whole = self._calls(), self._data, self._evidence == "runtime"
+        labels = dict(enumerate(data.labels or ()))
 
-        ends = self._linked.ends
-
-        def measure(source: Any, chunk: Sequence[int], **options: bool) -> Measure:
-            labels = {n: data.labels[n] for n in chunk} if data.labels else {}
-            return Measure(source, data.samples, chunk, labels, ends, self._timeout, **options)
+        def measure(source: Any, chunk: Sequence[int], **options: Any) -> Measure:
+            own = {call: labels[call] for call in chunk if call in labels}
+            timeout = self._timeout * max(1, len(chunk) / _CHUNK / 4)
+            return Measure(source, data.samples, chunk, own, self._linked.ends, timeout, **options)
 
         # State passes from call to call, so such a model cannot be run in shares.
-        size = len(positions) if self._engine.model.state else -(-len(positions) // 2)
-        chunks = [positions[start : start + size] for start in range(0, len(positions), size)]
+        size = len(calls) if self._engine.model.state else -(-len(calls) // 2)
+        chunks = [calls[start : start + size] for start in range(0, len(calls), size)]
+        checked, keep = self._checked, bool(data.metric)
         jobs: list[Any] = [Emit(linked, self._timeout)]
         if whole:
-            jobs.append(
-                measure(linked, positions[:CHECKED_SAMPLES], check=True, portable_too=False)
-            )
+            jobs.append(measure(linked, checked, checked=checked, portable_too=False))
         else:
-            jobs += [measure(linked, chunk, check=chunk is chunks[0]) for chunk in chunks]
+            jobs += [measure(linked, chunk, checked=checked, keep=keep) for chunk in chunks]
         pte, *tallies = self._results(jobs, "linking" if whole else "verifying")
         if isinstance(pte, Tally):
             return None, pte
         if whole:
-            jobs = [measure((linked.snapshot, pte), chunk) for chunk in chunks]
-            checked = Tally(miscompiled=tallies[0].miscompiled, error=tallies[0].error)
-            tallies = [checked, *self._results(jobs, "verifying")]
-        return pte, sum(tallies, Tally())
+            jobs = [measure((linked.snapshot, pte), chunk, keep=keep) for chunk in chunks]
+            tallies = [replace(tallies[0], calls={}, slices={}), *self._results(jobs, "verifying")]
+        return pte, Tally.sum(tallies)
 
     def _results(self, jobs: Sequence[Any], stage: str, key: object = None) -> list[Any]:
         keyed = {self._engine.key(self._key, stage, key, n): job for n, job in enumerate(jobs)}
         return [
-            Tally(error=f"The process {outcome.how}. {outcome.output}")
-            if isinstance(outcome, WorkerLost)
-            else outcome
-            for outcome in self._engine.scheduler.run(keyed, self._work, stage)
+            Tally(error=f"The process {lost.how}. {lost.output}", repeatable=lost.kind == "crashed")
+            if isinstance(lost, WorkerLost)
+            else lost
+            for lost in self._engine.scheduler.run(keyed, self._work, stage)
         ]
 
-    def _fail(self, part: Part, runs: Sequence[tuple[str, ...]]) -> list[bool]:
-        """Whether each run of the part's units, lowered by itself, fails or is miscompiled."""
+    def _trials(self, part: Part, runs: Sequence[tuple[str, ...]], calls: list[int]) -> list[Tally]:
+        """How each run of the part's units does when it is lowered by itself."""
         engine = self._engine
         regions = [engine.trial(part.region, run) for run in runs]
         answers = engine.lower(regions, self._work, "narrowing")
@@ -180,36 +215,58 @@ class Verifier:
                     dict.fromkeys(one.delegates, region.adapter),
                 ),
                 self._data.samples,
+                calls,
                 self._timeout,
             )
             for region in regions
             if (one := answers[region].lowered)
         }
-        tallies = dict(
-            zip(trials, self._results(list(trials.values()), "narrowing", regions), strict=True)
-        )
-        return [r in tallies and tallies[r].failed for r in regions]
+        tallies = self._results(list(trials.values()), "narrowing", (regions, calls))
+        return [dict(zip(trials, tallies, strict=True)).get(r, Tally()) for r in regions]
 
-    def _blame(self, part: Part, units: tuple[str, ...]) -> tuple[str, ...] | None:
-        if not units or not self._fail(part, [units])[0]:
-            return None
-        return narrow(units, lambda runs: self._fail(part, runs))
+    def _blame(self, part: Part, units: tuple[str, ...], calls: list[int]) -> tuple[str, ...]:
+        def fail(runs: Sequence[tuple[str, ...]]) -> list[bool]:
+            return [tally.failed for tally in self._trials(part, runs, calls)]
 
-    def _will_not_run(self, error: str) -> Finding:
+        return narrow(units, fail) if units and fail([units])[0] else ()
+
+    def _will_not_run(self, tally: Tally) -> Verification:
+        call, samples = tally.failed_in, self._data.samples
+        calls = self._checked if call is None else [call]
+        when = f" {samples.extremes[call]}" if call and samples.extremes[call] else ""
+        message = f"The linked program does not load or run{when}, although each region does."
+        finding = Finding("error", "will-not-run", (), message, detail=tally.error)
+        if not tally.repeatable:
+            message = "The program could not be checked, for lack of memory, disk or time."
+            return Verification(None, None, (replace(finding, message=message),), tally)
         for part in self._now.partition.parts:
-            if nodes := self._blame(part, part.region.units):
-                return Finding(
-                    "error",
-                    "will-not-run",
-                    nodes,
-                    "The program does not load or run: it fails at "
-                    f"{naming(self._now.graph, nodes)} on {self._now.actual(nodes[0])}.",
-                    detail=error,
-                    fixes=self._escapes(nodes),
-                    reproducible=True,
+            if nodes := self._blame(part, part.region.units, calls):
+                if self._fall_back(part, nodes, when, tally.error):
+                    return Verification(None, None, (), tally, moved=True)
+                message = (
+                    f"The program does not load or run{when}: it fails at "
+                    f"{naming(self._now.graph, nodes)} on {self._now.actual(nodes[0])}."
                 )
-        message = "The linked program does not load or run, although each region does by itself."
-        return Finding("error", "will-not-run", (), message, detail=error)
+                escapes = self._escapes(nodes)
+                finding = replace(
+                    finding, nodes=nodes, message=message, fixes=escapes, reproducible=True
+                )
+                break
+        return Verification(None, None, (finding,), tally)
+
+    def _fall_back(self, part: Part, nodes: tuple[str, ...], when: str, error: str | None) -> bool:
+        """Has the target reject those of the ops that are in a delegate, the lesser ones first."""
+        lowered = part.answer.lowered
+        held = {unit for units in lowered.delegates.values() for unit in units} if lowered else ()
+        delegated: Collection[str] = [unit for unit in nodes if unit in held]
+        lesser = [unit for unit in delegated if self._now.model.operator(unit) not in ops.HEAVY]
+        if delegated:
+            kind = part.region.adapter.kind
+            where = "" if kind.runs_on == "runtime" else " on the host, so cannot be checked"
+            reason = f"{kind.title} makes a delegate that does not run{when}{where}"
+            why = Rejection("unrunnable", reason, error, nodes)
+            self._engine.condemn(part.region, why, lesser or delegated)
+        return bool(delegated)
 
     def _miscompiles(self, tally: Tally) -> Iterator[Finding]:
         narrowed = 0
@@ -219,7 +276,8 @@ class Verifier:
             part = self._now.partition.parts[number]
             # A repeated block repeats its fault; narrowing the first few is enough to act on.
             narrowed += found.wrong
-            culprits = self._blame(part, units) if found.wrong and narrowed <= 3 else None
+            worth_it = found.wrong and narrowed <= 3
+            culprits = self._blame(part, units, self._checked) if worth_it else ()
             nodes = culprits or units or part.region.units
             verb = "miscompiles" if found.wrong else "loses precision in"
             yield Finding(
@@ -241,30 +299,44 @@ class Verifier:
             *fixes.run_on_portable(now, nodes),
         )
 
-    def _too_inaccurate(self, accuracy: Accuracy) -> Iterator[Finding]:
-        now, asked = self._now, self._now.plan.require.min_sqnr_db
-        floor = max(LEAST_SQNR_DB, asked or 0)
-        if accuracy.sqnr_db >= floor:
-            return
+    def _not_finite(self, short: Shortfall, accuracy: Accuracy) -> Finding:
+        outputs = (*accuracy.outputs, *(o for each in accuracy.extremes for o in each.outputs))
+        call = min(o.not_finite_in for o in outputs if o.not_finite_in is not None)
+        job = FirstNaN(self._engine.prepared.snapshot, self._data.samples, call)
+        [first] = self._results([job], "narrowing", "NaN")
+        if not isinstance(first, tuple):
+            return self._too_inaccurate(short, explain=True)
+        unit, weight = first
+        cause = f", whose weight {weight} is not finite" if weight else ""
+        message = f"The float model has it too, first at {naming(self._now.graph, [unit])}{cause}."
+        return Finding("error", short.kind, (unit,), f"{short.message} {message}")
+
+    def _too_inaccurate(self, short: Shortfall, explain: bool) -> Finding:
+        now, finding = self._now, Finding("error", short.kind, (), short.message)
+        if not explain or short.kind in ("no-labels", "no-metric"):
+            return finding
         errors: dict[str, NodeError] = simulate(self._engine, now, self._data, self._work)
-        ranked = sorted(errors, key=lambda name: errors[name].added_db)
-        nodes = tuple(n for n in ranked[:8] if errors[n].added_db <= errors[ranked[0]].added_db + 3)
-        bar = (
-            "the plan's require.min_sqnr_db" if floor == asked else "the least that hetq will write"
+        ranked = sorted(
+            (n for n in errors if errors[n].added_db < 90), key=lambda n: errors[n].added_db
         )
-        message = f"The SQNR is {accuracy.sqnr_db:.1f} dB, under {floor:g} dB, {bar}."
-        if not nodes:
-            yield Finding("error", "low-accuracy", (), message)
-            return
-        worst = errors[nodes[0]].added_db
-        yield Finding(
-            "error",
-            "low-accuracy",
-            nodes,
-            f"{message} Most is lost at {naming(now.graph, nodes)}, "
-            f"which alone gives {worst:.1f} dB (simulated).",
+        if not ranked:
+            return finding
+        worst = errors[ranked[0]].added_db
+        nodes = tuple(name for name in ranked[:8] if errors[name].added_db <= worst + 3)
+        return replace(
+            finding,
+            nodes=nodes,
+            message=f"{short.message} Most is lost at {naming(now.graph, nodes)}, "
+            f"which alone gives {decibels(worst)} (simulated).",
             fixes=(
                 *fixes.keep_in_float(now, nodes),
                 *fixes.widen(now, nodes, now.placements[nodes[0]].actual),
             ),
         )
+
+    def _untried(self) -> Iterator[Finding]:
+        for what in self._data.samples.untried:
+            message = (
+                f"The program was not run {what}. To check it there, bring samples of that size."
+            )
+            yield Finding("warning", "size-not-checked", (), message)

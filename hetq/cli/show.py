@@ -14,6 +14,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
+from hetq.accuracy import EVIDENCE, Accuracy
+
 if TYPE_CHECKING:
     from hetq import result as results
     from hetq.analysis.comparison import Comparison
@@ -26,12 +28,8 @@ if TYPE_CHECKING:
 out = Console(markup=False, highlight=False, emoji=False)
 _err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 _STYLES = {"error": "bold red", "warning": "yellow", "info": "dim"}
-WHERE = {
-    "runtime": "measured on the ExecuTorch runtime",
-    "reference": "measured with a reference model",
-    "simulated": "simulated",
-}
 _MOST_FINDINGS = 8
+_MOST_DETAILS = 12
 
 
 def error(message: str) -> None:
@@ -105,12 +103,21 @@ def summary(result: results.Result, everything: bool) -> None:
         out.print()
     if kinds := Counter(boundary.kind for boundary in result.boundaries):
         out.print("Boundaries: " + ", ".join(f"{n} {kind}" for kind, n in kinds.items()))
-    if accuracy := result.accuracy:
-        data = "held-out" if accuracy.held_out else "calibration"
-        line = f"SQNR: {accuracy.sqnr_db:.1f} dB, {WHERE[accuracy.measured_on]}"
-        out.print(f"{line} ({data} samples: {accuracy.samples})", soft_wrap=True)
-        if accuracy.top1 is not None:
-            out.print(f"Top-1: {accuracy.top1:.1%} (float: {accuracy.float_top1:.1%})")
+    if result.accuracy:
+        _accuracy(result.accuracy)
+
+
+def _accuracy(accuracy: Accuracy) -> None:
+    data = "held-out" if accuracy.held_out else "calibration"
+    title = "SQNR" if accuracy.outputs_db else "Accuracy"
+    line = f"{title}: {accuracy.headline}, {EVIDENCE[accuracy.measured_on]}"
+    out.print(f"{line} ({data} samples: {accuracy.samples})", soft_wrap=True)
+    for name, summary in accuracy.details[:_MOST_DETAILS]:
+        out.print(f"  {name}: {summary}", soft_wrap=True)
+    if accuracy.top1 is not None:
+        out.print(f"Top-1: {accuracy.top1:.1%} (float: {accuracy.float_top1:.1%})")
+    if metric := accuracy.metric:
+        out.print(f"{metric.name}: {metric.value:.4g} (float: {metric.float_value:.4g})")
 
 
 def wrote(path: object, size: int) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from rich import filesize
 
+from hetq.accuracy import EVIDENCE, decibels
 from hetq.cli import show
 
 if TYPE_CHECKING:
@@ -74,8 +75,8 @@ def proposal(found: Proposal, file: str) -> None:
             "chosen" if candidate.plan == found.plan else "built" * candidate.verified,
             host,
             f"{device} +?" if candidate.unpriced_bytes else device,
-            f"{candidate.sqnr_db:.1f}",
-            show.WHERE[candidate.evidence],
+            decibels(candidate.sqnr_db).removesuffix(" dB"),
+            EVIDENCE[candidate.evidence],
             "yes" if candidate.meets else "no",
         )
     if found.candidates:
@@ -89,7 +90,7 @@ def proposal(found: Proposal, file: str) -> None:
     if accuracy := found.held_out:
         line = f"On the {accuracy.samples} of those that the search did not see"
         top1 = "" if accuracy.top1 is None else f", top-1 {accuracy.top1:.1%}"
-        show.out.print(f"{line}: {accuracy.sqnr_db:.1f} dB{top1}")
+        show.out.print(f"{line}: {accuracy.headline}{top1}")
     if found.costs:
         _totals(found.costs)
     _notes(found.notes)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hetq.errors import InputError
 from hetq.inputs.factories import describe
@@ -47,6 +48,13 @@ def as_model(value: object, name: str, origin: str = "The model") -> Model:
 def from_program(program: ExportedProgram, name: str, example: Callable[[], Any]) -> Model:
     """`example` gives the flat example inputs or None. A model opens even if they are unusable."""
     calls = list(_calls(program))
+    for path, weight in {**program.state_dict, **program.constants}.items():
+        if is_traceable_wrapper_subclass(weight):
+            raise InputError(
+                f"The weight {path} of {name} is a {type(weight).__name__}, as torchao's quantize_ "
+                "leaves it, and hetq reads only plain tensors. Bring the float model and choose a "
+                "scheme, or call torchao.utils.unwrap_tensor_subclass(module) before you export."
+            )
     check_ops(len(calls), name)
     if node := next(filter(_trains, calls), None):
         path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
@@ -116,6 +124,10 @@ def _eval_copy(module: nn.Module) -> nn.Module:
     # The module of an exported program has no modes, and says so.
     with suppress(NotImplementedError):
         copied.eval()
+    if any(map(is_traceable_wrapper_subclass, copied.parameters())):
+        from torchao.utils import unwrap_tensor_subclass
+
+        unwrap_tensor_subclass(copied)
     return copied
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, overload
 
 import torch
 
+from hetq.files import scratch_space
 from hetq.inputs.values import Sample
 
 
@@ -20,18 +21,21 @@ class _Stored(NamedTuple):
 class Spool(Sequence[Sample]):
     """Each read gives new tensors, so neither the source nor a reader can change a sample."""
 
+    @scratch_space()
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the spool)
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, self._file.raw.close)  # without a flush, which may fail
         self._lock = threading.Lock()
         self.size = 0
         """In bytes."""
         self._index: list[tuple[Any, ...]] = []
 
+    @scratch_space()
     def append(self, sample: Sample) -> None:
         with self._lock:
             self._file.seek(self.size)
             self._index.append(tuple(self._write(value) for value in sample))
+            self._file.flush()
 
     def __len__(self) -> int:
         return len(self._index)

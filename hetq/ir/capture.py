@@ -15,7 +15,7 @@ from hetq.ir.program import Program, Ref, Spec, Step, Symbol, Weight, map_leaves
 from hetq.ir.provenance import scope_of, source_of
 from hetq.ir.qparams import qparams_of
 from hetq.ir.tensors import Contents
-from hetq.upstream.shapes import example_size
+from hetq.upstream.shapes import depends_on_data, example_size
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -48,6 +48,8 @@ class Capture:
         self._original = original
         self._foreign = foreign
         self._examples: dict[Any, int | None] = {}
+        self._ranges: dict[Any, Any] = {}
+        """Of the sizes that depend on the data, whose symbols each pass makes anew."""
 
     def exported(self, exported: ExportedProgram, keep: frozenset[str] = frozenset()) -> Program:
         """Lifted tensors become weights, but for those whose paths are in `keep`."""
@@ -58,7 +60,7 @@ class Capture:
             if path not in keep
         }
         program = self.module(exported.graph_module, weights)
-        ranges = exported.range_constraints
+        ranges = {**self._ranges, **exported.range_constraints}
         symbols = {
             symbol: Symbol(ranges[symbol].lower, ranges[symbol].upper, example)
             for symbol, example in self._examples.items()
@@ -145,6 +147,8 @@ class Capture:
             expr = value.node.expr
             for symbol in expr.free_symbols:
                 self._examples[symbol] = example_size(value.node.shape_env, symbol)
+                if depends_on_data(symbol):
+                    self._ranges[symbol] = value.node.shape_env.var_to_range[symbol]
             return int(expr) if expr.is_Integer else expr
         return value
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -16,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from hetq.ir import ops
 from hetq.ir.origin import module_stack
-from hetq.ir.program import Compiled, Program, Ref, Spec, Step, Weight, map_leaves
+from hetq.ir.program import Compiled, Program, Ref, Spec, Step, Weight, leaves, map_leaves
 from hetq.ir.tensors import Contents
 from hetq.upstream import inference, shapes
 
@@ -42,6 +43,8 @@ class Materializer:
             shapes.declare(self._env, symbol, bounds.low, bounds.high, bounds.example)
         self._mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
         self._lifted: dict[str, torch.Tensor] = {}
+        self._renamed: dict[sympy.Symbol, sympy.Expr] = {}
+        """A size that depends on the data gets a new symbol each time that its op is run."""
 
     def module(self) -> fx.GraphModule:
         """With weights as attributes, as quantizers take it."""
@@ -158,7 +161,11 @@ class Materializer:
             if isinstance(leaf, Program):
                 return attribute(self._build(leaf, lift=False), "submodule")
             assert self._compiled and step
-            return attribute(self._compiled(leaf, lambda: self._fake(step.value)), "lowered_module")
+            given = map_leaves(step.args[1:], Ref, lambda ref: nodes[ref.name].meta["val"])
+            for stored, actual in zip(leaf.body.inputs.values(), given, strict=False):
+                self._learn_sizes(stored, actual)
+            value = self._with_new_sizes(step.value)
+            return attribute(self._compiled(leaf, lambda: self._fake(value)), "lowered_module")
 
         for step in program.steps:
             args, kwargs = map_leaves(
@@ -181,7 +188,7 @@ class Materializer:
     def _infer(self, node: fx.Node, step: Step) -> None:
         """Runs the op on fake values, since a cut changes strides and q/dq nodes have none yet."""
         if step.op.startswith("higher_order."):
-            node.meta["val"] = self._fake(step.value)
+            node.meta["val"] = self._fake(self._with_new_sizes(step.value))
             return
         args, kwargs = map_leaves((node.args, node.kwargs), fx.Node, lambda n: n.meta["val"])
         try:
@@ -193,6 +200,27 @@ class Materializer:
             node.meta["val"] = inference.infer(node.target, args, kwargs, self._mode)
         if bindings := compute_unbacked_bindings(self._env, node.meta["val"]):
             node.meta["unbacked_bindings"] = bindings
+        if self._program.symbols:
+            self._learn_sizes(step.value, node.meta["val"])
+
+    def _learn_sizes(self, stored: Any, actual: Any) -> None:
+        for old, new in zip(leaves(stored), leaves(actual), strict=False):
+            sizes = (
+                zip(old.shape, new.shape, strict=False)
+                if isinstance(old, Spec) and torch.is_tensor(new)
+                else [(old, new)]
+            )
+            for size, found in sizes:
+                if shapes.depends_on_data(size) and isinstance(found, torch.SymInt):
+                    self._renamed[size] = found.node.expr
+
+    def _with_new_sizes(self, value: Any) -> Any:
+        def renamed(leaf: Spec | sympy.Basic) -> Any:
+            if isinstance(leaf, Spec):
+                return replace(leaf, shape=self._with_new_sizes(leaf.shape))
+            return leaf.xreplace(self._renamed)
+
+        return map_leaves(value, (Spec, sympy.Basic), renamed) if self._renamed else value
 
 
 def _input(node: fx.Node, lifted: Mapping[str, torch.Tensor]) -> sig.InputSpec:

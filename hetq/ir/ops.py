@@ -37,6 +37,7 @@ REORDERS = RESHAPES | {"permute", "transpose", "t", "movedim"}
 """The output holds exactly the input's values."""
 MOVES = REORDERS | {"expand", "slice", "select", "split", "split_with_sizes", "chunk", "getitem"}
 """The output holds some of the input's values."""
+JOINS = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack"})
 
 _PYTHON_MODULES = ("operator", "math", "torch")
 

@@ -1,6 +1,7 @@
 """Statistics of the float model's tensors. They hold for every plan, so they are taken once."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -11,15 +12,15 @@ import torch
 from hetq.ir import ops
 from hetq.ir.interpret import Watcher
 from hetq.ir.program import Program, Step, is_float
+from hetq.lowering.margins import DRIFT, MARGIN, margins, rankings
 from hetq.lowering.model import FloatModel
-from hetq.lowering.snapshot import Calls, Snapshot, Stash
+from hetq.lowering.samples import Samples
+from hetq.lowering.snapshot import Calls, Snapshot
 from hetq.result import Histogram
 
 BINS = 2048
 _CHUNK = 8
 """Samples in one job. It is fixed, so that statistics do not depend on the number of workers."""
-_STATEFUL_CALLS = 8
-"""A model with state is called at least this often, as its ranges grow from call to call."""
 HUGE = 1e15
 """Beyond this, a value is left out of a histogram, whose float32 arithmetic would overflow."""
 
@@ -43,6 +44,8 @@ class Stats:
     """Whether there were values that no histogram can hold: huge, infinite or NaN."""
     first: Fingerprint | None = None
     """Of the tensor on the first sample."""
+    quietest: float = math.inf
+    """The least that its largest magnitude was in any call, other than zero."""
 
     @staticmethod
     def of(tensor: torch.Tensor, earlier: "Stats | None" = None) -> "Stats":
@@ -51,16 +54,19 @@ class Stats:
         if unbounded := not -HUGE < low <= high < HUGE:
             values = values[values.abs() < HUGE]
             low, high = map(float, torch.aminmax(values)) if values.numel() else (0.0, 0.0)
+        quietest = max(-low, high) or math.inf
         if earlier:
             low, high = min(low, earlier.low), max(high, earlier.high)
         counts = torch.histc(values, BINS, low, high).double().numpy()
-        stats = Stats(low, high, counts, unbounded, None if earlier else fingerprint(tensor))
+        first = None if earlier else fingerprint(tensor)
+        stats = Stats(low, high, counts, unbounded, first, quietest)
         return earlier.merge(stats) if earlier else stats
 
     def merge(self, other: "Stats") -> "Stats":
         low, high = min(self.low, other.low), max(self.high, other.high)
         counts = self._rebinned(low, high) + other._rebinned(low, high)
-        return Stats(low, high, counts, self.unbounded or other.unbounded, self.first)
+        unbounded, quietest = self.unbounded or other.unbounded, min(self.quietest, other.quietest)
+        return Stats(low, high, counts, unbounded, self.first, quietest)
 
     def _rebinned(self, low: float, high: float) -> np.ndarray:
         if (low, high) == (self.low, self.high):
@@ -76,8 +82,22 @@ class Stats:
         return self.low + (np.arange(BINS) + 0.5) * (self.high - self.low) / BINS
 
     @property
+    def step(self) -> float:
+        """Of the 8-bit grid that covers it, and zero."""
+        return (max(self.high, 0) - min(self.low, 0)) / 255
+
+    @property
+    def swing(self) -> float:
+        """How many times larger it was in its loudest call than in its quietest."""
+        return max(-self.low, self.high) / self.quietest
+
+    def share(self, weigh: Callable[[np.ndarray], np.ndarray]) -> float:
+        """The mean over its values of a function of them."""
+        return float(weigh(self.centres) @ self.counts / max(self.counts.sum(), 1))
+
+    @property
     def rms(self) -> float:
-        return float(np.sqrt(self.centres**2 @ self.counts / max(self.counts.sum(), 1)))
+        return math.sqrt(self.share(np.square))
 
     @property
     def spread(self) -> float:
@@ -95,23 +115,17 @@ def merged(parts: Iterable[Stats]) -> Stats:
     return reduce(Stats.merge, parts)
 
 
-def call_order(model: FloatModel, samples: Stash) -> list[int]:
-    """The samples that calibrate, by position."""
-    calls = max(samples.count, _STATEFUL_CALLS) if model.state else samples.count
-    return [call % samples.count for call in range(calls)]
-
-
 @dataclass(frozen=True)
 class Calibrate:
     """A job: the statistics of some of the samples."""
 
     snapshot: Snapshot
-    samples: Stash
+    samples: Samples
     positions: Sequence[int]
 
     @staticmethod
-    def jobs(snapshot: Snapshot, model: FloatModel, samples: Stash) -> list["Calibrate"]:
-        order = call_order(model, samples)
+    def jobs(snapshot: Snapshot, model: FloatModel, samples: Samples) -> list["Calibrate"]:
+        order = samples.order
         size = len(order) if model.state else _CHUNK
         return [
             Calibrate(snapshot, samples, order[i : i + size]) for i in range(0, len(order), size)
@@ -126,20 +140,35 @@ class Calibrate:
 
         wanted |= {step.reads[0] for step in program.steps if step.base == "cond"}
 
-        def observe(name: str, value: Any) -> None:
-            value = torch.as_tensor(value) if name in wanted else value
-            if name in wanted and value.numel():
+        ranked = rankings(model)
+
+        def keep(name: str, value: Any) -> None:
+            if (value := torch.as_tensor(value)).numel():
                 stats[name] = Stats.of(value, stats.get(name))
+
+        def observe(name: str, value: Any) -> None:
+            if name in wanted:
+                keep(name, value)
+            if name in ranked:
+                keep(name + MARGIN, margins(value, ranked[name]))
 
         watcher = Watcher(self.snapshot.contents(), lambda step, value: observe(step.name, value))
         calls = Calls(model, program, watcher)
         for position in self.positions:
             sample = self.samples[position]
-            for name, value in zip(program.inputs, calls.inputs(sample), strict=True):
+            before = dict(zip(program.inputs, calls.inputs(sample), strict=True))
+            for name, value in before.items():
                 observe(name, value)
             calls(sample)
+            for name, value in zip(program.inputs, calls.inputs(sample), strict=True):
+                if name in model.state and name in wanted:
+                    keep(name + DRIFT, (value - before[name]).abs().amax())
         stats = {name: replace(s, counts=s.counts.astype(np.float32)) for name, s in stats.items()}
         return stats | {name: stats[source] for name, source in same.items() if source in stats}
+
+
+def call_order(model: FloatModel, samples: Any) -> Sequence[int]:
+    return samples.order
 
 
 def combine(earlier: Mapping[str, Stats], later: Mapping[str, Stats]) -> dict[str, Stats]:

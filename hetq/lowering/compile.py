@@ -2,7 +2,6 @@
 
 import gc
 import pickle
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -21,8 +20,8 @@ from hetq.ir.materialize import Materializer
 from hetq.ir.program import DELEGATE, Compiled, Kernels, Program, Ref, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.lowering import observers
+from hetq.lowering.blame import OwnFault, backends_turn, failure_of, own_turn
 from hetq.lowering.cache import key_of
-from hetq.lowering.calibration import call_order
 from hetq.lowering.jobs import Lower
 from hetq.lowering.kernels import convert
 from hetq.lowering.model import FloatModel
@@ -31,7 +30,7 @@ from hetq.lowering.quantize import Hazards, quantize
 from hetq.lowering.rows import as_it_runs
 from hetq.lowering.runtime import has_kernel
 from hetq.lowering.snapshot import float_values
-from hetq.lowering.values import Answer, Cause, Lowered, Rejection, Verdicts
+from hetq.lowering.values import Answer, Lowered, Verdicts
 from hetq.lowering.verdicts import read_verdicts
 from hetq.lowering.worker import checkpoint
 from hetq.upstream.leaks import forget_graphs
@@ -79,20 +78,12 @@ def lower_region(job: Lower) -> Answer:
         with shortcuts(checkpoint, enabled=job.shortcuts):
             answer, added = _lower(job)
         return _packed(answer, added)
-    except (Exception, SystemExit) as error:
-        root: BaseException = error
-        while root.__cause__:
-            root = root.__cause__
-        first = next((line.strip() for line in str(root).splitlines() if line.strip()), "")
-        reason = f"raised {type(root).__name__}: {first[:300]}".rstrip(":. ")
-        frames = "".join(f"\n  in {f.name}" for f in traceback.extract_tb(root.__traceback__)[-4:])
-        detail = f"{type(root).__name__}: {str(root)[:1500]}{frames}"
-        # The machine's fault must not pass for the backend's answer, or be cached as one.
-        machine = (
-            isinstance(root, (MemoryError, OSError, ImportError)) or "allocate memory" in first
-        )
-        cause: Cause = "crashed" if machine else "raised"
-        return Answer(Verdicts(), failure=Rejection(cause, reason, detail))
+    except (Exception, OwnFault) as error:
+        failure = failure_of(error, job.region.adapter.kind.title)
+    # Nobody is blamed for what a shortcut may have broken. A probe blames nobody.
+    if job.shortcuts and job.calibration:
+        return lower_region(replace(job, shortcuts=False))
+    return Answer(Verdicts(), failure=failure)
 
 
 def _packed(answer: Answer, added: Mapping[str, Any]) -> Answer:
@@ -109,13 +100,15 @@ def _packed(answer: Answer, added: Mapping[str, Any]) -> Answer:
 def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
     """With the new weights and the compiled code."""
     model, contents, region = job.snapshot.model, job.snapshot.contents(), job.region
-    backend = region.adapter.create()
+    with backends_turn():
+        backend = region.adapter.create()
     source = model.region(region.units)
     quantized, repairs = quantize_region(job, source, contents, backend)
     quantized = with_handoff(quantized, source.returned, region.handoff)
 
     log, verdicts = Log(), Verdicts()
 
+    @own_turn()
     def watch(graph: fx.Graph, preserved: Callable[[fx.Node], bool]) -> None:
         nonlocal verdicts
         log.rejections += getattr(partitioner, "rejections", ())
@@ -123,13 +116,14 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
         if job.calibration is None or not verdicts.settled(region):
             raise _Decided
 
-    partitioner = backend.partitioner()
     materializer = Materializer(quantized, contents)
+    exported = materializer.exported()
     kernels: dict[Any, Kernels] = {}
     try:
-        with backend.logging_to(log), materializer.for_every_size():
+        with backends_turn(), backend.logging_to(log), materializer.for_every_size():
+            partitioner = backend.partitioner()
             if isinstance(backend, KernelBackend):
-                converted = convert(materializer.exported(), backend, log)
+                converted = convert(exported, backend, log)
                 watch(converted.judged, lambda node: False)
                 manager = converted.manager
                 kernels = {
@@ -138,14 +132,15 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
                 }
             else:
                 manager = to_edge_transform_and_lower(
-                    materializer.exported(),
+                    exported,
                     partitioner=[_Watched(partitioner, watch)] if partitioner else None,
                     # The verifier stops at the first op outside core ATen; `kernelless` names all.
                     compile_config=EdgeCompileConfig(_check_ir_validity=False),
                 )
+            materializer.check_sizes()
     except _Decided:
         return Answer(verdicts), {}
-    materializer.check_sizes()
+    del exported  # which holds the float weights
 
     edge = _capture_edge(
         manager.exported_program(), quantized, contents, backend, log, kernels, key_of(job.key)
@@ -176,8 +171,7 @@ def quantize_region(
     samples, stats = job.calibration
 
     def inputs() -> Iterator[list[Any]]:
-        calls = (samples[position] for position in call_order(model, samples))
-        return float_values(model, contents, list(source.inputs), calls)
+        return float_values(model, contents, list(source.inputs), samples.calls())
 
     def calibrate(prepared: fx.GraphModule) -> None:
         observers.calibrate(prepared, source, stats, inputs)
@@ -215,7 +209,8 @@ def _capture_edge(
         return Compiled(name, body, size, rescales, log.estimates.get(code.processed), run)
 
     edge = Capture(contents, foreign=compiled).exported(exported)
-    return replace(edge.with_inputs(list(quantized.inputs)), symbols=quantized.symbols)
+    symbols = {**edge.symbols, **quantized.symbols}
+    return replace(edge.with_inputs(list(quantized.inputs)), symbols=symbols)
 
 
 def _portable(program: Program) -> Iterator[Step]:

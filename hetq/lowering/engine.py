@@ -17,12 +17,15 @@ from hetq.lowering.narrowing import narrow
 from hetq.lowering.placement import Partition, settle
 from hetq.lowering.prepared import Prepared
 from hetq.lowering.probes import structure
+from hetq.lowering.samples import Samples
 from hetq.lowering.scheduler import ALWAYS, Flight, Scheduler, Work, intact
-from hetq.lowering.snapshot import Stash
-from hetq.lowering.values import Answer, Region, Rejection, Verdicts
+from hetq.lowering.values import Answer, Cause, Region, Rejection, Verdicts
 from hetq.lowering.workers import WorkerLost
 from hetq.plan import Plan
 from hetq.result import Histogram, Preview
+
+_MENDABLE = ("raised", "crashed", "misfit")
+"""By a change to the machine, and quick to try again."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,12 @@ class Engine:
         """Those of the latest plans, and those that are small."""
         self._observed: tuple[int, dict[str, Stats]] = 0, {}
         self._observing: dict[int, Flight] = {}
+        self._blamed_in: Work | None = None
         self._lock = threading.Lock()
 
     @cached_property
-    def samples(self) -> Stash:
-        return self.prepared.stash(self._samples)
+    def samples(self) -> Samples:
+        return self.prepared.samples(self._samples)
 
     @property
     def guards(self) -> Guards:
@@ -191,7 +195,7 @@ class Engine:
         probes, flights = self.prepared.probes, []
 
         def landed(key: str, adapter: Adapter, shape: str, answer: Answer | WorkerLost) -> None:
-            if isinstance(answer, Answer) and answer.repeatable:
+            if isinstance(answer, Answer) and not answer.failure:
                 self.cache.put(key, answer)
             probes.learn(
                 adapter, shape, answer.verdicts if isinstance(answer, Answer) else Verdicts()
@@ -221,37 +225,38 @@ class Engine:
         self.calibrate(work)
         answers: dict[Region, Answer] = {}
         flights: dict[Region, Flight] = {}
-
-        def landed(key: str, region: Region, outcome: Answer | WorkerLost) -> Answer:
-            if isinstance(outcome, WorkerLost):
-                cause = "hung" if outcome.how.startswith("hung") else "crashed"
-                failure = Rejection(cause, outcome.how, outcome.output or None)  # type: ignore[arg-type]
-                outcome = Answer(Verdicts(), failure=failure)
-            elif outcome.repeatable:
-                self.cache.put(key, outcome)
-            with self._lock:
-                self._answers[region] = outcome
-            return outcome
-
         for region in sorted(
             {*regions, *also}, key=lambda r: (r not in regions, -len(r.units), r.units)
         ):
             if found := self._known(region, disk=True, failures=True):
                 answers[region] = found
-                continue
-            job = self.job(region)
-            landing = partial(landed, job.key, region)
-            flights[region] = self.scheduler.start(job.key, job, work, landing)
+            else:
+                flights[region] = self._start(self.job(region), work)
         self.scheduler.release(work, but=flights.values())
         awaited = [region for region in regions if region in flights]
         landings = self.scheduler.wait([flights[region] for region in awaited], work, stage)
         return answers | dict(zip(awaited, landings, strict=True))
 
+    def _start(self, job: Lower, work: Work) -> Flight:
+        def landed(outcome: Answer | WorkerLost) -> Answer:
+            if isinstance(outcome, WorkerLost):
+                reason = f"{job.region.adapter.kind.title} {outcome.how}"
+                cause: Cause = "hung" if outcome.kind == "hung" else "crashed"
+                failure = Rejection(cause, reason, outcome.output or None)
+                outcome = Answer(Verdicts(), failure=failure)
+            elif not outcome.failure:  # whose cause may be mended without any key changing
+                self.cache.put(job.key, outcome)
+            with self._lock:
+                self._answers[job.region] = outcome
+            return outcome
+
+        return self.scheduler.start(job.key, job, work, landed)
+
     def job(self, region: Region) -> Lower:
         """The engine must be calibrated."""
         names = self.model.region(region.units).values
         own = {name: self.stats[name] for name in names if name in self.stats}
-        timeout = self.prepared.timeout(region.units, self.samples.count)
+        timeout = self.prepared.timeout(region.units, len(self.samples.order))
         timeout += region.adapter.kind.overhead
         return Lower(self.key(region), self.prepared.snapshot, region, (self.samples, own), timeout)
 
@@ -269,6 +274,11 @@ class Engine:
         if failed.verdicts.rejected:
             return failed
         assert failed.failure
+        self._blamed_in = work
+        if failed.failure.cause == "crashed":  # a job that raises has tried this itself
+            plain = self._start(replace(self.job(region), shortcuts=False), work)
+            if not (again := self.scheduler.wait([plain], work, "narrowing")[0]).failure:
+                return again
         failures = {region.units: failed.failure}
 
         def fail(runs: Sequence[tuple[str, ...]]) -> list[bool]:
@@ -278,18 +288,41 @@ class Engine:
             return [run in failures for run in runs]
 
         culprits = narrow(region.units, fail)
-        failure = failures[culprits]
-        rejection = replace(
-            failure, reason=f"{region.adapter.kind.title} {failure.reason}", culprits=culprits
-        )
+        return self.condemn(region, replace(failures[culprits], culprits=culprits), culprits)
+
+    def condemn(self, region: Region, why: Rejection, leaving: Collection[str]) -> Answer:
+        """From now on the region rejects `leaving`, which are among the culprits of `why`."""
         # A repeated block repeats its fault, and need not be searched again.
-        shape, units, size = structure(self.model, culprits), region.units, len(culprits)
+        shape, units, size = structure(self.model, why.culprits), region.units, len(why.culprits)
         runs = (units[start : start + size] for start in range(len(units) - size + 1))
-        alike = [unit for run in runs if structure(self.model, run) == shape for unit in run]
-        answer = Answer(Verdicts(dict.fromkeys(alike, rejection)), failure=failed.failure)
+        alike = [
+            unit
+            for run in (why.culprits, *runs)
+            if structure(self.model, run) == shape
+            for unit, twin in zip(run, why.culprits, strict=True)
+            if twin in leaving
+        ]
+        answer = Answer(Verdicts(dict.fromkeys(alike, why)), failure=why)
         with self._lock:
             self._answers[region] = answer
         return answer
+
+    def forget_mended(self, work: Work) -> bool:
+        """Tries each backend's last failure again. If one is gone, all are forgotten."""
+        if work is self._blamed_in:
+            return False
+        with self._lock:
+            latest = {
+                region.adapter: self.trial(region, why.culprits)
+                for region, answer in self._answers.items()
+                if (why := answer.failure) and why.culprits and why.cause in _MENDABLE
+            }
+        jobs = [self.job(trial) for trial in latest.values()]
+        outcomes = self.scheduler.run({f"again {job.key}": job for job in jobs}, work, "narrowing")
+        if mended := any(isinstance(one, Answer) and not one.failure for one in outcomes):
+            with self._lock:
+                self._answers = {r: one for r, one in self._answers.items() if not one.failure}
+        return mended
 
     @staticmethod
     def trial(region: Region, units: tuple[str, ...]) -> Region:

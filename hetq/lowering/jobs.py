@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hetq.lowering.calibration import Stats
-from hetq.lowering.snapshot import Snapshot, Stash
+from hetq.lowering.samples import Samples
+from hetq.lowering.snapshot import Snapshot
 from hetq.lowering.values import Answer, Region
 
 
@@ -15,7 +16,7 @@ class Lower:
     key: str
     snapshot: Snapshot
     region: Region
-    calibration: tuple[Stash, Mapping[str, Stats]] | None
+    calibration: tuple[Samples, Mapping[str, Stats]] | None
     timeout: float
     background: bool = False
     shortcuts: bool = True

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.utils import _pytree as pytree
 
+from hetq.errors import InputError
 from hetq.ir import ops
 from hetq.ir.capture import Capture, lifted_tensors
 from hetq.ir.materialize import Materializer
@@ -40,6 +41,33 @@ class FloatModel:
         return any(step.base in ops.QDQ for step in self.program.steps)
 
     @cached_property
+    def inputs(self) -> Mapping[str, Any]:
+        """Those that a caller gives."""
+        return {name: v for name, v in self.program.inputs.items() if name not in self.state}
+
+    @property
+    def outputs(self) -> tuple[Any, ...]:
+        """Those that a caller gets."""
+        return self.program.outputs[len(self.writes) :]
+
+    @cached_property
+    def input_symbols(self) -> Mapping[Any, tuple[str, int | None]]:
+        """Each dynamic size, with the first input and axis that have it. An integer has no axis."""
+        found: dict[Any, tuple[str, int | None]] = {}
+        for name, value in self.inputs.items():
+            for axis, size in (
+                enumerate(value.shape) if isinstance(value, Spec) else [(None, value)]
+            ):
+                for symbol in sorted(getattr(size, "free_symbols", ()), key=str):
+                    found.setdefault(symbol, (name, axis))
+        return {symbol: at for symbol, at in found.items() if symbol in self.program.symbols}
+
+    @property
+    def unbounded(self) -> list[Any]:
+        """The dynamic sizes of inputs that have no maximum."""
+        return [s for s in self.input_symbols if not self.program.symbols[s].high.is_Integer]
+
+    @cached_property
     def units(self) -> Mapping[str, str]:
         """For each step, the op of the user's graph whose placement it takes.
 
@@ -48,7 +76,8 @@ class FloatModel:
         program, units = self.program, dict[str, str]()
         for step in program.steps:
             tied = step.op == GETITEM or step.base in ops.QUANTIZE
-            source = step.reads[0] if tied and step.reads else None
+            # A scale that is chosen at run time is read last, and is made from the tensor itself.
+            source = step.reads[-1] if tied and step.reads else None
             units[step.name] = units.get(source or "") or step.origin or step.name
         for step in program.steps:
             if step.base in ops.DEQUANTIZE and len(program.users[step.name]) == 1:
@@ -76,10 +105,16 @@ class FloatModel:
             unit: {self.units[n]: None for s in steps for n in s.reads if n in self.units}
             for unit, steps in self.steps.items()
         }
-        pending = list(reversed(sources))
+        pending, waiting = list(reversed(sources)), set[str]()
         while pending:
             unit = pending.pop()
             if missing := [s for s in sources[unit] if s != unit and s not in reads]:
+                if unit in waiting:
+                    raise InputError(
+                        f"The q/dq ops around {unit} tie it to an op that it feeds, so the model "
+                        "cannot be cut. Bring the float model."
+                    )
+                waiting.add(unit)
                 pending += [unit, *reversed(missing)]
             else:
                 reads.setdefault(unit, tuple(source for source in sources[unit] if source != unit))

@@ -14,6 +14,7 @@ from torchao.quantization import pt2e
 from hetq.ir.interpret import EAGER
 from hetq.ir.origin import origins
 from hetq.ir.program import Program
+from hetq.lowering.blame import backends_turn
 from hetq.lowering.bodies import has_observed_bodies
 from hetq.lowering.calibration import BINS, Stats, fingerprint, merged
 
@@ -45,7 +46,8 @@ class _Tap(fx.Interpreter):
         if eager := EAGER.get(f"higher_order.{getattr(node.target, '__name__', '')}"):
             return eager(*self.fetch_args_kwargs_from_env(node)[0])
         if node.op != "call_module":
-            return super().run_node(node)
+            with backends_turn():  # whose quantizer may have rewritten the op
+                return super().run_node(node)
         value = self.env[node.all_input_nodes[0]]
         if isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel():
             self._see(node, self.fetch_attr(str(node.target)), value)
@@ -86,8 +88,9 @@ def calibrate(
         if any(isinstance(source, Stats) for source in seen):
             _load(observer, merged(s if isinstance(s, Stats) else Stats.of(s) for s in seen))
         else:
-            for constant in seen:
-                observer(constant)
+            with backends_turn():
+                for constant in seen:
+                    observer(constant)
     if replayed or has_observed_bodies(prepared):
         _replay(prepared, replayed, inputs())
 
@@ -102,7 +105,8 @@ def _replay(prepared: fx.GraphModule, observers: set[Any], samples: Iterator[lis
 
     def see(node: fx.Node, observer: Any, value: torch.Tensor) -> None:
         if observer in observers:
-            observer(_thinned(value) if _loadable(observer) else value)
+            with backends_turn():
+                observer(_thinned(value) if _loadable(observer) else value)
 
     tap = _Tap(prepared, see, idle)
     for sample in samples:

@@ -81,9 +81,8 @@ def settle(
             while not (adapter := adapters[where[unit]]).kind.takes_float and unit in guards.on(
                 adapter
             ):
-                move(
-                    unit, Rejection("guarded", f"it must stay in float: {guards.on(adapter)[unit]}")
-                )
+                reason = f"it must stay in float: {guards.on(adapter)[unit]}"
+                move(unit, Rejection("guarded", reason, needs_more_bits=unit not in guards.always))
         cuts = [(target, region(target, units)) for target, units in cut(reads, where)]
         regions = [region for target, region in cuts if target != _NOWHERE]
         answers = answerer(regions)

@@ -5,21 +5,24 @@ import shutil
 import tempfile
 import uuid
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
 import psutil
 
+from hetq.files import scratch_space
 from hetq.inputs import Sample
 from hetq.ir.describe import macs
 from hetq.ir.program import Weight
 from hetq.lowering.guards import Guards, float_ops
 from hetq.lowering.model import FloatModel, SourceModel
 from hetq.lowering.probes import Probes
-from hetq.lowering.snapshot import Snapshot, Stash
+from hetq.lowering.samples import Samples, write_samples
+from hetq.lowering.snapshot import Snapshot
 
 
+@scratch_space()
 def _scratch_folder() -> Path:
     """A killed process cannot remove its own, so the next one does."""
     for folder in Path(tempfile.gettempdir()).glob("hetq-scratch-*-*"):
@@ -48,8 +51,8 @@ class Prepared:
     def static_guards(self) -> Guards:
         return float_ops(self.model, self.contents, {})
 
-    def stash(self, samples: Iterable[Sample]) -> Stash:
-        return Stash.write(self._new_file(), samples)
+    def samples(self, given: Sequence[Sample]) -> Samples:
+        return write_samples(self._new_file(), given, self.model, self.contents)
 
     def _new_file(self) -> Path:
         return self._folder / f"{uuid.uuid4().hex}.bin"

@@ -17,6 +17,7 @@ from hetq.ir.materialize import Materializer
 from hetq.ir.origin import origin_of, origins
 from hetq.ir.program import Program, Step, Weight
 from hetq.ir.tensors import Contents
+from hetq.lowering.blame import backends_turn, own_turn
 from hetq.lowering.bodies import convert_with_bodies, prepare_bodies
 from hetq.lowering.calibration import Stats
 from hetq.lowering.guards.ranges import narrow_averages, swamped_linears
@@ -71,25 +72,28 @@ class RegionQuantizer(Quantizer):
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
         if model is self._top:
             self._inner.annotate(model)
-            marked = origins(model.graph)
-            for node, origin in marked.items():
-                spec = getattr(node.meta.get(Q_ANNOTATION_KEY), "output_qspec", None)
-                averages = "mean" in str(node.target) or "avg" in str(node.target)
-                if (
-                    origin in self._hazards.narrow
-                    and averages
-                    and isinstance(spec, SharedQuantizationSpec)
-                ):
-                    self.repairs[origin or ""] = (
-                        "it is kept in float: its quantizer would reuse its input's scale, "
-                        "which is far too coarse for an average"
-                    )
-            spared = {*self._spared, *self.repairs}
-            _unannotate(model.graph, {node for node, origin in marked.items() if origin in spared})
+            with own_turn():
+                marked = self._spare(model.graph)
             respecify(model.graph, self._backend.adjust)
             swamped = {*self._hazards.swamped}.intersection(self._spared)
             self._quantize_at_run_time(model, {n: o for n, o in marked.items() if o in swamped})
         return model
+
+    def _spare(self, graph: fx.Graph) -> dict[fx.Node, str | None]:
+        """Takes the annotations off the ops that stay in float. Returns each node's origin."""
+        marked = origins(graph)
+        for node, origin in marked.items():
+            spec = getattr(node.meta.get(Q_ANNOTATION_KEY), "output_qspec", None)
+            averages = "mean" in str(node.target) or "avg" in str(node.target)
+            shared = isinstance(spec, SharedQuantizationSpec)
+            if origin in self._hazards.narrow and averages and shared:
+                self.repairs[origin or ""] = (
+                    "it is kept in float: its quantizer would reuse its input's scale, "
+                    "which is far too coarse for an average"
+                )
+        spared = {*self._spared, *self.repairs}
+        _unannotate(graph, {node for node, origin in marked.items() if origin in spared})
+        return marked
 
     def _quantize_at_run_time(self, model: fx.GraphModule, ops: Mapping[fx.Node, Any]) -> None:
         """So these ops keep their integer weights and kernels, while their outputs are float."""
@@ -157,19 +161,23 @@ def quantize(
     calibrate: Callable[[fx.GraphModule], None],
 ) -> tuple[Program, dict[str, str]]:
     """The region with q/dq steps, and what was repaired, by op."""
-    quantizer = backend.quantizer()
+    with backends_turn():
+        quantizer = backend.quantizer()
     if quantizer is None:
         return region, {}
-    module = Materializer(region, contents).module()
+    materializer = Materializer(region, contents)
+    module = materializer.module()
     sparing = RegionQuantizer(backend, quantizer, spared, hazards)
-    rewrites = sparing.rewrite(module)
-    prepared = prepare_pt2e(module, sparing)
-    bodies = prepare_bodies(prepared, quantizer, spared) if backend.quantizes_bodies else []
+    with backends_turn(), materializer.for_every_size():
+        rewrites = sparing.rewrite(module)
+        prepared = prepare_pt2e(module, sparing)
+        bodies = prepare_bodies(prepared, quantizer, spared) if backend.quantizes_bodies else []
     checkpoint()
     calibrate(prepared)
     checkpoint()
-    converted = convert_with_bodies(prepared, bodies, backend.folds_weights)
-    repairs = backend.repair(converted)
+    with backends_turn():
+        converted = convert_with_bodies(prepared, bodies, backend.folds_weights)
+        repairs = backend.repair(converted)
     marked = origins(converted.graph)
     program = _named(Capture(contents).module(converted), region)
     return program, rewrites | sparing.repairs | {

@@ -33,16 +33,16 @@ def has_kernel(op: str) -> bool:
 
 
 def load(pte: bytes) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    program = Runtime.get().load_program(pte)
+    """It is loaded at the first call."""
+    program = cache(lambda: Runtime.get().load_program(pte))
     # Through the program, which owns the bytes that the method reads.
-    return lambda inputs: program.load_method("forward").execute(inputs)
+    return lambda inputs: program().load_method("forward").execute(inputs)
 
 
 def method_of(model: FloatModel, pte: bytes) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """The linked program as a function from a sample to the outputs that the user sees."""
     method = load(pte)
-    specs = [spec for name, spec in model.program.inputs.items() if name not in model.state]
-    returned = len(model.program.outputs) - len(model.writes)
+    specs, returned = list(model.inputs.values()), len(model.outputs)
     # Inputs that the model writes to come back first.
     return lambda sample: method(list(map(laid_out, specs, sample)))[-returned:]
 

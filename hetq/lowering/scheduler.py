@@ -9,8 +9,6 @@ from typing import Any
 from hetq.errors import HetqError, Superseded
 from hetq.lowering.workers import WorkerLost
 
-_OURS = "hetq.errors.InputError: "
-
 
 @dataclass(frozen=True, eq=False)
 class Work:
@@ -94,9 +92,13 @@ class Scheduler:
             if not work.current() or any(flight.future.cancelled() for flight in flights):
                 raise Superseded
             if error := next((flight.error for flight in flights if flight.error), None):
-                cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
+                if isinstance(error, HetqError):
+                    raise error
+                # The last frame, its source line and the exception.
+                cause = str(error).strip().splitlines() or [type(error).__name__]
+                place = [line.strip() for line in cause if line.startswith("  File ")][-1:]
                 raise HetqError(
-                    f"A worker failed while {stage}: {cause[0].removeprefix(_OURS)}"
+                    f"A worker failed while {stage}: {' '.join([cause[-1], *place])}"
                 ) from error
             if flights:
                 work.report(stage, done, len(flights))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import xxhash
 
+from hetq.files import scratch_space
 from hetq.inputs.values import Sample
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Program, Ref, Weight, map_leaves
@@ -38,6 +39,7 @@ class Stash:
     count: int
 
     @staticmethod
+    @scratch_space()
     def write(path: Path, values: Iterable[Any]) -> "Stash":
         digest = xxhash.xxh3_128()
         with path.open("wb") as file:

@@ -31,7 +31,7 @@ def splice(
         for name, value in whole.inputs.items()
     }
     held = {integer_name(name) if name in ends else name: Ref(name) for name in inputs}
-    values, steps = dict(inputs), list[Step]()
+    values, steps, symbols = dict(inputs), list[Step](), dict(whole.symbols)
 
     def contiguous(ref: Ref) -> Ref:
         """Regions are compiled for contiguous inputs, whatever made them."""
@@ -47,6 +47,12 @@ def splice(
 
     for number, (program, tensors) in enumerate(parts):
         local = {name: map_leaves(held.get(name, ()), Ref, contiguous) for name in program.inputs}
+        for symbol, own in program.symbols.items():
+            # Two regions may have given one name to different sizes that depend on the data.
+            known = symbols.setdefault(symbol, own)
+            symbols[symbol] = replace(
+                known, low=min(known.low, own.low), high=max(known.high, own.high)
+            )
         for step in program.steps:
             step = step.mapped(Ref, lambda ref, local=local: local[ref.name])  # type: ignore[misc]
             local[step.name] = Ref(name := step_name(number, step.name))
@@ -59,4 +65,4 @@ def splice(
         returned, Ref, lambda r: Ref(integer_name(r.name)) if r.name in ends else r
     )
     outputs = map_leaves((*written, *returned), Ref, lambda ref: held.get(ref.name, ()))
-    return Program(inputs, tuple(steps), outputs, whole.symbols)
+    return Program(inputs, tuple(steps), outputs, symbols)

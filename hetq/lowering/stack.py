@@ -13,4 +13,5 @@ def load_stack() -> None:
     logging.getLogger("torch").setLevel(logging.ERROR)
     for module in ("hetq.lowering.compile", "hetq.lowering.link"):
         import_module(module)
+    import_module("hetq.upstream.shortcuts").fitting()
     import_module("hetq.upstream.etdump").use_one_thread()

@@ -8,7 +8,18 @@ from hetq.backends.registry import Adapter
 from hetq.graph.model import QParams
 from hetq.ir.program import Program
 
-Cause = Literal["rejected", "guarded", "undecomposed", "raised", "crashed", "hung"]
+Cause = Literal[
+    "rejected",
+    "guarded",
+    "undecomposed",
+    "raised",
+    "unrunnable",
+    "crashed",
+    "hung",
+    "internal",
+    "misfit",
+]
+"""The last two are hetq's own faults: an exception, and a hook that does not fit its library."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,8 @@ class Rejection:
     """For a failure: the fewest units that were found to reproduce it."""
     follows: bool = False
     """Whether the op only goes with another that was rejected."""
+    needs_more_bits: bool = False
+    """Whether a guard would let it be quantized to 16 bits."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +115,3 @@ class Answer:
     verdicts: Verdicts
     lowered: Lowered | None = None
     failure: Rejection | None = None
-
-    @property
-    def repeatable(self) -> bool:
-        return self.failure is None or self.failure.cause == "raised"

@@ -10,6 +10,8 @@ import traceback
 from types import SimpleNamespace
 from typing import Any
 
+from hetq.errors import HetqError
+
 _stop = threading.Event()
 
 
@@ -102,6 +104,8 @@ def _answer(message: bytes) -> list[bytes]:
         return pickled(("result", pickle.loads(message)()))
     except Stopped:
         return pickled(("stopped",))
+    except HetqError as error:
+        return pickled(("error", error))
     except (Exception, SystemExit):
         # The exception itself may not survive pickling.
         return pickled(("error", RuntimeError(traceback.format_exc())))

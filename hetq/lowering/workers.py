@@ -15,7 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future, InvalidStateError
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
@@ -31,8 +31,9 @@ _MOST_WORKERS = 8
 class WorkerLost(Exception):
     """The job's process died, or was killed for taking too long."""
 
-    def __init__(self, how: str, output: str) -> None:
-        super().__init__(how, output)
+    def __init__(self, kind: Literal["crashed", "killed", "hung"], how: str, output: str) -> None:
+        super().__init__(kind, how, output)
+        self.kind = kind
         self.how = how
         self.output = output
 
@@ -98,16 +99,19 @@ class _Process:
                 child.kill()
         self._popen.kill()
 
-    def lost(self, how: str | None = None) -> WorkerLost:
-        if how:
+    def lost(self, after_seconds: float | None = None) -> WorkerLost:
+        """How the process ended. Given the time that it was allowed, it is killed as hung."""
+        if after_seconds is not None:
             self.kill()
         status = self._popen.wait()
-        if not how and status == -getattr(signal, "SIGKILL", 9):
-            how = "was killed, most likely for lack of memory"
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 2000))
         output = self._output.read().decode(errors="replace").strip()
+        if after_seconds is not None:
+            return WorkerLost("hung", f"hung: it gave no answer in {after_seconds:.0f} s", output)
+        if status == -getattr(signal, "SIGKILL", 9):
+            return WorkerLost("killed", "was killed, most likely for lack of memory", output)
         cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-        return WorkerLost(how or f"crashed ({cause})", output)
+        return WorkerLost("crashed", f"crashed ({cause})", output)
 
 
 class Workers(Executor):
@@ -194,7 +198,7 @@ class Workers(Executor):
                 if not stopping and before + _STIRRING < used < start + (task.timeout or 0):
                     deadline = time.monotonic() + _PATIENCE
                     continue
-                event = process.lost(f"hung: it gave no answer in {task.timeout or 0:.0f} s")
+                event = process.lost(task.timeout or 0)
                 if stopping:
                     break
             match event:

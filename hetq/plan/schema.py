@@ -110,6 +110,10 @@ class Require(_Strict):
     """The least SQNR of any output, against the float model."""
     max_top1_drop: float | None = Field(default=None, ge=0, le=100)
     """In percentage points below the float model's top-1 accuracy. It needs labels."""
+    max_metric_drop: float | None = Field(default=None, ge=0)
+    """In the units of the user's own metric, which the command line or Python must give."""
+    min_agreement: float | None = Field(default=None, ge=0, le=1)
+    """The least share of integers, bools and top-1 classes that match the float model's."""
     max_delegates: int | None = Field(default=None, ge=0)
     max_pte_bytes: int | None = Field(default=None, gt=0)
     max_sram_bytes: int | None = Field(default=None, gt=0)

@@ -1,13 +1,16 @@
 """Dynamic sizes in torch's `ShapeEnv`, which has no public way to declare or read a symbol."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.export._trace import _ignore_backend_decomps
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges
 
 
@@ -30,9 +33,20 @@ def declare(env: ShapeEnv, symbol: sympy.Symbol, low: Any, high: Any, example: i
     env._update_var_to_range(symbol, ValueRanges(low, high), is_constraint=True)
 
 
-def for_every_size() -> AbstractContextManager[None]:
-    """As in export. Otherwise a fake convolution picks a kernel by the batch, and so limits it."""
-    return _ignore_backend_decomps()
+@contextmanager
+def for_every_size() -> Iterator[None]:
+    """Runs fake ops as export does, so that none fixes or limits a dynamic size.
+
+    Otherwise a convolution picks a kernel by the batch, and C++ kernels such as `slice` and `pad`
+    read a symbolic size as the example's.
+    """
+    with _ignore_backend_decomps(), enable_python_dispatcher():
+        yield
+
+
+def depends_on_data(size: Any) -> bool:
+    """Whether it is the symbol of a size that only running the model can tell."""
+    return isinstance(size, sympy.Symbol) and symbol_is_type(size, SymT.UNBACKED_INT)
 
 
 def value_range(low: Any, high: Any) -> Any:

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from hetq.analysis.findings import cuts, deployability, fallbacks, leftovers, rescales
+from hetq.analysis.findings import cuts, deployability, fallbacks, leftovers, rescales, sizes
 from hetq.analysis.situation import Situation
 from hetq.result import Finding
 
 _FINDERS = (
     deployability.not_deployable,
+    sizes.unbounded,
     fallbacks.turned_down,
     fallbacks.partly_delegated,
     fallbacks.safeguards,

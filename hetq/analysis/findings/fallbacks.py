@@ -16,6 +16,9 @@ _KINDS: dict[str, tuple[Severity, str]] = {
     # An exception is a backend's repeatable way to say no. A crash or a hang may come from the
     # machine, so a build that steered around it could not be made again.
     "raised": ("warning", "backend-raised"),
+    "unrunnable": ("warning", "delegate-failed"),
+    "internal": ("warning", "hetq-fault"),
+    "misfit": ("error", "hetq-fault"),
     "crashed": ("error", "backend-crashed"),
     "hung": ("error", "backend-hung"),
 }
@@ -37,13 +40,19 @@ def turned_down(now: Situation) -> Iterator[Finding]:
         outcome = f"Moved to {actual}." if actual != "portable" else "Left on portable kernels."
         if nodes[0] in now.partition.stranded:
             severity, outcome = "error", "Nothing can lower it: change the model there."
+        elif cause in ("raised", "unrunnable") and not any(
+            d.target == target for d in now.delegates
+        ):
+            severity, outcome = "error", f"That leaves {target} nothing to run: check its options."
+        if cause == "internal":
+            outcome = f"{'' if severity == 'error' else outcome} Please report it.".strip()
         if cause == "undecomposed":
             outcome += " Its partitioner kept it from being decomposed, and then did not take it."
         if actual in now.plan.targets:
             offers = [*fixes.move(now, nodes, actual)]
         else:
             offers = [*fixes.to_takers(now, nodes)]
-        if cause == "guarded" and "8 bits" in reason:
+        if why.needs_more_bits:
             offers += fixes.widen(now, nodes, target)
         if cause in ("crashed", "hung"):
             offers += fixes.run_on_portable(now, nodes)
@@ -54,7 +63,7 @@ def turned_down(now: Situation) -> Iterator[Finding]:
             f"{target} does not run {naming(now.graph, nodes)}, because {reason}. {outcome}",
             detail=why.detail,
             fixes=tuple(offers),
-            reproducible=bool(why.culprits) and now.state != "predicted",
+            reproducible=bool(why.culprits) and kind != "hetq-fault" and now.state != "predicted",
         )
 
 

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from hetq.accuracy import Accuracy
-from hetq.analysis.jobs import Tally, compared
 from hetq.analysis.search.blocks import Units
 from hetq.analysis.search.survey import Choice, Lowering
+from hetq.analysis.tally import Tally, compared
 from hetq.analysis.verify import Evaluation
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
-from hetq.ir.program import Program, Ref, Step
+from hetq.ir.program import Program, Ref, Step, Weight, map_leaves
 from hetq.ir.tensors import Contents
 from hetq.lowering.engine import Engine
 from hetq.lowering.jobs import Lower
+from hetq.lowering.roles import roles
 from hetq.lowering.rows import as_it_runs
 from hetq.lowering.scheduler import Work, intact
 from hetq.lowering.snapshot import Snapshot, Stash, float_values
@@ -79,32 +80,38 @@ class Compare:
     samples: Stash
     positions: Sequence[int]
     labels: Mapping[int, Any]
+    keep: bool
 
     def __call__(self) -> list[Tally]:
         model = self.snapshot.model
         pieces = (piece for placement in self.placements for piece in placement.values())
         contents = self.snapshot.with_added(part for piece in pieces for part in piece.contents)
         floats = [model.region(units) for units in self.blocks]
-        returned = model.program.outputs[len(model.writes) :]
-        outputs = [output.name for output in returned if isinstance(output, Ref)]
+        outputs = [output.name for output in model.outputs if isinstance(output, Ref)]
         names = sorted({*outputs, *(name for block in floats for name in block.inputs)})
         calls = (self.samples[position] for position in self.positions)
-        tallies, run = [Tally() for _ in self.placements], _Folding(contents).run
+        tallies: list[list[Tally]] = [[] for _ in self.placements]
+        jobs, run = roles(model), _Folding(contents).run
+
+        def returned(values: Mapping[str, Any]) -> list[Any]:
+            held = map_leaves(model.outputs, Weight, lambda weight: contents[weight.key])
+            return [values[out.name] if isinstance(out, Ref) else out for out in held]
+
         for position, exact in zip(
             self.positions, float_values(model, contents, names, calls), strict=True
         ):
             for index, placement in enumerate(self.placements):
                 checkpoint()
                 values = dict(zip(names, exact, strict=True))
-                wanted = [values[name] for name in outputs]
+                wanted, label = returned(values), self.labels.get(position)
                 for number in range(min(placement, default=len(floats)), len(floats)):
                     piece, plain = placement.get(number), floats[number]
                     for program, gives in piece.programs if piece else [(plain, plain.returned)]:
                         results = run(program, [values[name] for name in program.inputs])
                         values.update(zip(gives, results, strict=True))
-                tally = compared(wanted, [values[n] for n in outputs], self.labels.get(position))
-                tallies[index] += tally.of_sample(position)
-        return tallies
+                got = returned(values)
+                tallies[index].append(compared(position, jobs, wanted, got, label, self.keep))
+        return list(map(Tally.sum, tallies))
 
 
 def _already(lowering: Lowering, units: Units) -> Piece | None:
@@ -171,16 +178,17 @@ class Judge:
             halves = [positions] if engine.model.state else [positions[::2], positions[1::2]]
             jobs = {engine.key(key, half): self._job([choices], half) for half in halves if half}
             parts = self._run(jobs, Work(self._work.current))
-            engine.cache.put(key, tally := sum((part for [part] in parts), Tally()))
+            engine.cache.put(key, tally := Tally.sum([part for [part] in parts]))
         return self._accuracy(tally)
 
     def _accuracy(self, tally: Tally) -> Accuracy:
-        return tally.accuracy("simulated", False, bool(self._data.labels))
+        return self._data.accuracy(self._engine.model, tally, "simulated")
 
     def _key(self, choices: Sequence[Choice], positions: Sequence[int]) -> str:
         pieces = [self._keys[choice] for choice in choices if choice in self._keys]
         labels = [label.tolist() for label in self._labels(positions).values()]
-        return self._engine.key("judge", pieces, self._data.samples.digest, positions, labels)
+        data = self._data.samples.digest, bool(self._data.metric)
+        return self._engine.key("judge", pieces, data, positions, labels)
 
     def _labels(self, positions: Sequence[int]) -> dict[int, Any]:
         return {n: self._data.labels[n] for n in positions} if self._data.labels else {}
@@ -191,7 +199,8 @@ class Judge:
             for each in placements
         ]
         snapshot, samples = self._engine.prepared.snapshot, self._data.samples
-        return Compare(snapshot, self._blocks, pieces, samples, positions, self._labels(positions))
+        labels, keep = self._labels(positions), bool(self._data.metric)
+        return Compare(snapshot, self._blocks, pieces, samples, positions, labels, keep)
 
     def _run(self, jobs: Mapping[str, Compare], work: Work) -> list[list[Tally]]:
         return intact(self._engine.scheduler.run(jobs, work, "simulating"), "simulating")

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 from hetq.analysis.jobs import CHECKED_SAMPLES
 from hetq.analysis.verify import Evaluation
-from hetq.ir.describe import macs
 from hetq.lowering.model import FloatModel
+from hetq.lowering.samples import work_of
 
-_STEP = 2e6
-"""The multiply-accumulates that take as long as interpreting one step does."""
 _ENOUGH = 8
 """With fewer samples than this, none are set apart."""
 
@@ -29,7 +27,7 @@ def sampling(
     model: FloatModel, calibration: Evaluation, evaluation: Evaluation, top1: bool, seed: int
 ) -> Sampling:
     """The counts follow from the model's size and not from a clock, so a search can be repeated."""
-    work = sum(macs(model.program, step) + _STEP for step in model.program.steps) or 1
+    work = work_of(model.program)
 
     def affordable(budget: float, fewest: int, most: int) -> int:
         return max(fewest, min(most, int(budget / work)))

@@ -1,6 +1,6 @@
 """Ops that must stay in float, because quantizing them would wreck the result."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,9 @@ from hetq.backends.registry import Adapter
 from hetq.ir.program import is_float, leaves
 from hetq.ir.tensors import Contents
 from hetq.lowering.calibration import Stats
+from hetq.lowering.guards.decisions import ruined_decisions
 from hetq.lowering.guards.ranges import at_8_bits, hopeless_norms, residuals
+from hetq.lowering.guards.scales import growing_sums, slow_state, uneven_joins
 from hetq.lowering.guards.special import exact, sentinels
 from hetq.lowering.model import FloatModel
 
@@ -30,8 +32,21 @@ class Guards:
 def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> Guards:
     if model.quantized:
         return Guards({}, {})
-    always = _always(model, contents, stats)
-    return Guards(always, dict(at_8_bits(model, stats)) | residuals(model, stats) | always)
+    always, program = _always(model, contents, stats), model.program
+    narrow = {
+        "8 bits would change the index, class or test that is taken from it": ruined_decisions(
+            model, stats
+        ),
+        "it handles parts of very different ranges, and 8 bits would erase the smaller": (
+            uneven_joins(program, stats)
+        ),
+        "its values grow with a dynamic size, too far for one 8-bit scale": growing_sums(
+            program, stats
+        ),
+        "it handles state that builds up in steps too small for 8 bits": slow_state(model, stats),
+    }
+    found = _by_unit(model, narrow) | dict(at_8_bits(model, stats)) | residuals(model, stats)
+    return Guards(always, found | always)
 
 
 def _always(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> dict[str, str]:
@@ -56,10 +71,16 @@ def _always(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -
             program, contents, stats
         ),
     }
+    return _by_unit(model, found)
+
+
+def _by_unit(model: FloatModel, found: Mapping[str, Iterable[str]]) -> dict[str, str]:
+    """From the steps for each reason. One with no float tensor has nothing to guard."""
+    program = model.program
     return {
         model.units[name]: reason
         for reason, names in found.items()
-        for name in names
+        for name in sorted(names)
         if any(
             map(is_float, leaves([program.values[n] for n in (name, *program.by_name[name].reads)]))
         )

@@ -7,6 +7,8 @@ from hetq.ir.program import Program, Step, is_float
 
 FILLS = {"full", "full_like", "new_full", "fill", "scalar_tensor", "masked_fill", "where", "pad"}
 CASTS = {"to", "_to", "type_as"}
+TESTS = {"lt", "le", "gt", "ge"}
+ROUNDINGS = {"floor", "ceil", "round", "trunc"}
 CARRIERS = (
     ops.MOVES
     | FILLS

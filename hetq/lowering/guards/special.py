@@ -8,7 +8,7 @@ from hetq.ir import ops
 from hetq.ir.program import Program, Ref, Spec, Step, Weight, is_float, leaves
 from hetq.ir.tensors import Contents
 from hetq.lowering.calibration import Stats
-from hetq.lowering.guards.flow import CARRIERS, CASTS, FILLS, downstream, upstream
+from hetq.lowering.guards.flow import CARRIERS, CASTS, FILLS, ROUNDINGS, TESTS, downstream, upstream
 
 _MASKING = -30.0
 """A constant below this, on its way to a softmax or a maximum, is there to switch scores off."""
@@ -18,7 +18,7 @@ _LOW_SENTINEL = -1e4
 """So does a constant below this."""
 _SOFTMAXES = {"softmax", "_softmax", "log_softmax", "_log_softmax", "scaled_dot_product_attention"}
 _SOFTMAXES |= {"logsumexp", "max", "amax", "argmax", "topk"}
-_EXACT_USES = {"eq", "ne", "lt", "le", "gt", "ge", "floor", "ceil", "round", "trunc", "sin", "cos"}
+_EXACT_USES = TESTS | ROUNDINGS | {"eq", "ne", "sin", "cos"}
 
 
 def sentinels(program: Program, contents: Contents, stats: Mapping[str, Stats]) -> Iterator[str]:

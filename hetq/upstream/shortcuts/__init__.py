@@ -3,18 +3,52 @@
 Each holds only within `shortcuts`. A test compares the bytes with and without.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 
-from hetq.upstream.shortcuts import codegen, decomposing, growth, idle_work, retracing
+from hetq.upstream.patching import Misfit, wrapped
+
+_NAMES = ("codegen", "decomposing", "idle_work", "growth", "retracing")
+
+
+@cache
+def fitting() -> tuple[ModuleType, ...]:
+    """The shortcuts whose patches all fit the installed libraries. The rest stay off."""
+    found = []
+    for name in _NAMES:
+        try:
+            module = import_module(f"{__name__}.{name}")
+            with _applied(module):
+                found.append(module)
+        except (ImportError, AttributeError, Misfit) as error:
+            print(f"The shortcut {name} is off: {error}", file=sys.stderr)
+    return tuple(found)
+
+
+@contextmanager
+def _applied(*modules: ModuleType) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module in modules:
+            for patch in module.patches():
+                stack.enter_context(patch)
+        yield
 
 
 @contextmanager
 def shortcuts(checkpoint: Callable[[], None], enabled: bool = True) -> Iterator[None]:
-    """`checkpoint` is called before each retrace, where raising is safe."""
-    with ExitStack() as stack:
-        if enabled:
-            patches = (*codegen.patches(), *decomposing.patches(), *idle_work.patches())
-            for patch in (*patches, *growth.patches(), *retracing.patches(checkpoint)):
-                stack.enter_context(patch)
+    """`checkpoint` is called before each pass's retrace, where raising is safe."""
+    from executorch.exir.pass_base import _ExportPassBase
+
+    def retrace(original: Callable[..., object], *args: object) -> object:
+        checkpoint()
+        return original(*args)
+
+    with (
+        _applied(*fitting() if enabled else ()),
+        wrapped(_ExportPassBase, "call_submodule", retrace),
+    ):
         yield

@@ -80,16 +80,16 @@ def _placeholder(
     return ProxyValue(value, fx.Proxy(node, owner.tracer))
 
 
-def patches(checkpoint: Callable[[], None]) -> Iterator[AbstractContextManager[None]]:
-    def retrace(original: Callable[..., Any], owner: Any, *args: Any) -> Any:
-        checkpoint()
-        outer = getattr(owner, "hetq_interpreter", None)
-        try:
-            return original(owner, *args)
-        finally:
-            owner.hetq_interpreter = outer
+def _retrace(original: Callable[..., Any], owner: Any, *args: Any) -> Any:
+    outer = getattr(owner, "hetq_interpreter", None)
+    try:
+        return original(owner, *args)
+    finally:
+        owner.hetq_interpreter = outer
 
-    yield wrapped(_ExportPassBase, "call_submodule", retrace)
+
+def patches() -> Iterator[AbstractContextManager[None]]:
+    yield wrapped(_ExportPassBase, "call_submodule", _retrace)
     yield wrapped(_ExportPassBase, "_fx", _emit)
     yield wrapped(_ExportPassBase, "placeholder", _placeholder)
     yield wrapped(_ExportPassBase.ExportInterpreter, "run_node", _run_node)
