@@ -48,7 +48,7 @@ def outcome(project: hetq.Project) -> str:
         if finding.severity == "error" or finding.kind == "backend-raised":
             print(f"  {finding.kind}: {finding.message} {finding.detail or ''}", file=sys.stderr)
     if result.accuracy and result.ok:
-        return f"{result.accuracy.sqnr_db:.1f} dB"
+        return min(result.accuracy.outputs, key=lambda output: output.sqnr_db or 0).summary
     worst = result.findings[0]
     return f"{worst.kind} at `{worst.nodes[0]}`" if worst.nodes else worst.kind
 

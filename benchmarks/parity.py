@@ -15,11 +15,13 @@ import pkgutil
 import random
 import re
 import sys
+import unittest
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import stock
@@ -55,7 +57,7 @@ class Case:
 class _Collector:
     """Stands where the suite expects its runner, and only takes note of the models."""
 
-    _flow = None
+    _flow = SimpleNamespace(quantize=False, name="")
 
     def __init__(self) -> None:
         self.found: list[tuple[nn.Module, tuple[Any, ...]]] = []
@@ -72,7 +74,8 @@ def cases() -> Iterator[Case]:
                 torch.manual_seed(0)
                 collector = _Collector()
                 for values in itertools.product(*(values for _, values in marks)):
-                    test(collector, **dict(zip((key for key, _ in marks), values, strict=True)))
+                    with contextlib.suppress(unittest.SkipTest):
+                        test(collector, **dict(zip((key for key, _ in marks), values, strict=True)))
                 for number, found in enumerate(collector.found):
                     yield Case(f"{name}[{number}]", *found)
 

@@ -2,8 +2,11 @@
 
 import os
 import time
+from contextlib import nullcontext
+from pathlib import Path
 
-from hetq.backends import Backend
+from hetq.backends import Backend, BackendOptions
+from hetq.upstream.patching import wrapped
 
 
 class Faulty(Backend):
@@ -80,3 +83,45 @@ class Corrupts(Faulty):
                 return result
 
         return TanhForSigmoid()
+
+
+class NeedsSdk(Faulty):
+    name = "needs-sdk"
+
+    class Options(BackendOptions):
+        sdk: str
+
+    def misbehave(self):
+        if not Path(self.options.sdk).exists():
+            raise RuntimeError("the SDK is broken")
+
+
+class MeetsAShortcut(Faulty):
+    """It needs a graph's text, which a shortcut leaves out."""
+
+    name = "meets-a-shortcut"
+
+    def misbehave(self):
+        import torch
+
+        assert torch.fx.symbolic_trace(torch.nn.ReLU()).print_readable(print_output=False)
+
+
+class BreaksHetq(Faulty):
+    """It gives hetq a log that hetq's own code then trips over."""
+
+    name = "breaks-hetq"
+
+    def misbehave(self):
+        self.log.rejections.append((None, ""))
+
+    def logging_to(self, log):
+        self.log = log
+        return nullcontext()
+
+
+class HasAStaleHook(Faulty):
+    name = "has-a-stale-hook"
+
+    def logging_to(self, log):
+        return wrapped(os.path, "basename", lambda original, path, since_removed: path)

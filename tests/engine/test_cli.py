@@ -1,4 +1,5 @@
 import json
+import resource
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from support import cnn, on_runtime, plan, samples
 
+import hetq
 from hetq.cli import main
 
 
@@ -153,3 +155,58 @@ def test_cost_and_diff_name_their_clocks(hetq_in, tmp_path):
     assert hetq_in("cost model.pt2 --plan npu.json --etdump absent.etdump")[0] == 2
     status, printed = hetq_in("diff plan.json npu.json model.pt2 --data data.npz")
     assert status == 0 and "Time on this host" in printed and "unknown" in printed
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "build net.py:make --plan plan.json -o net.py",
+        "build net:make --plan plan.json -o net.py",
+        "check net.py:make --plan plan.json --report linked.py",
+        "check model.pt2 --plan plan.json --metric net.py:make --report net.py",
+        "build model.pt2 --plan plan.json --data folder -o folder/0.npy",
+        "diagnose net.py:make --backend xnnpack --report net.py",
+        f"build model.pt2 --plan plan.json -o {'m' * 300}.pte",
+    ],
+    ids=lambda line: line[:70],
+)
+def test_no_output_destroys_an_input(hetq_in, tmp_path, line):
+    source = "import torch\ndef make(*_): return torch.nn.ReLU(), (torch.ones(2),)"
+    (tmp_path / "net.py").write_text(source)
+    (tmp_path / "linked.py").hardlink_to(tmp_path / "net.py")
+    (tmp_path / "folder").mkdir()
+    np.save("folder/0.npy", np.ones((1, 3, 8, 8), np.float32))
+    status, printed = hetq_in(line)
+    sys.modules.pop("net", None)
+    assert (status, "Cannot write" in printed) == (2, True)
+    assert (tmp_path / "net.py").read_text() == source
+    assert np.load("folder/0.npy").all()
+
+
+def test_python_does_not_build_over_the_open_model_and_takes_a_long_name(hetq_in, tmp_path):
+    with hetq.open("model.pt2", "data.npz", "plan.json") as project:
+        with pytest.raises(hetq.InputError, match="also an input"):
+            project.build(tmp_path / "model.pt2")
+        assert project.build(name := "m" * 250).pte == (tmp_path / name).read_bytes()
+
+
+def test_a_full_temporary_folder_is_a_clear_error(hetq_in):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with hetq.open("model.pt2", None, "plan.json") as project:
+        for action in (project.lower, lambda: project.set_data("data.npz")):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+            try:
+                with pytest.raises(hetq.HetqError, match="TMPDIR"):
+                    action()
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_metric_shows_in_check_and_in_diff(hetq_in, tmp_path):
+    (tmp_path / "m.py").write_text("def top(outputs): return max(y.max() for y in outputs)")
+    (tmp_path / "other.json").write_text(json.dumps(plan("float")))
+    common = "model.pt2 --data data.npz --metric m.py:top"
+    _, printed = hetq_in(f"check {common} --plan plan.json --report r.json")
+    value = json.loads((tmp_path / "r.json").read_text())["accuracy"]["metric"]["value"]
+    assert f"top: {value:.4g} (float: " in printed
+    assert f"{value:.4g}" in hetq_in(f"diff plan.json other.json {common}")[1]

@@ -1,6 +1,7 @@
 """Failures are traced to the user's ops."""
 
 import io
+import re
 import subprocess
 import sys
 import zipfile
@@ -22,7 +23,7 @@ def faulty(monkeypatch):
     monkeypatch.setattr(registry, "_from_files", {})
     registry.register_file(Path(__file__).with_name("faulty_backends.py"))
 
-    def opened(backend):
+    def opened(backend, **options):
         middle = nn.Sequential(nn.Linear(8, 8), nn.Sigmoid(), nn.Linear(8, 8), nn.ReLU())
         module = Net(
             lambda m, x: m.last(m.middle(m.first(x))),
@@ -30,10 +31,11 @@ def faulty(monkeypatch):
             middle=middle,
             last=nn.Linear(8, 4),
         )
-        targets = {"cpu": {"backend": "xnnpack"}, "npu": {"backend": backend}}
+        targets = {"cpu": {"backend": "xnnpack"}, "npu": {"backend": backend, "options": options}}
         rules = [{"target": "npu", "modules": ["middle"]}]
         return hetq.open(
             (module, (torch.randn(4, 8),)),
+            "example",
             plan={"targets": targets, "default": "cpu", "rules": rules},
         )
 
@@ -59,6 +61,48 @@ def test_an_exception_moves_only_the_op_that_causes_it(faulty, tmp_path):
         "npu",
     ]
     assert result.ok
+
+
+def test_a_failure_ends_with_its_cause_and_keeps_its_files_and_lines(faulty, tmp_path):
+    sdk = str(tmp_path / "sdk")
+    with faulty("needs-sdk", sdk=sdk) as project:
+        detail = kinds(project.verify())["backend-raised"].detail
+        assert re.search(r'faulty_backends.py", line \d+, in misbehave', detail)
+        Path(sdk).touch()
+        torch.manual_seed(0)
+        with faulty("needs-sdk", sdk=sdk) as reopened:
+            assert reopened.lower().nodes["sigmoid"].actual == "npu"
+        assert project.verify().nodes["sigmoid"].actual == "npu"
+
+
+def test_a_backend_is_not_blamed_for_a_shortcut(faulty):
+    with faulty("meets-a-shortcut") as project:
+        assert project.lower().nodes["sigmoid"].actual == "npu"
+
+
+def test_a_backend_is_not_blamed_for_an_exception_in_hetq(faulty):
+    with faulty("breaks-hetq") as project:
+        found = kinds(project.lower())
+    assert "backend-raised" not in found
+    assert "hetq itself raised AttributeError" in found["hetq-fault"].message
+
+
+def test_a_hook_that_does_not_fit_is_an_error(faulty):
+    with faulty("has-a-stale-hook") as project:
+        worst = project.lower().findings[0]
+    assert (worst.severity, worst.kind) == ("error", "hetq-fault")
+    assert "basename takes other arguments" in worst.message
+
+
+def test_a_target_that_raises_on_everything_is_an_error():
+    options = {"target": "ethos-u55-128", "memory_mode": "Dedicated_Sram_384KB"}
+    the_plan = {"targets": {"npu": {"backend": "ethos-u", "options": options}}, "default": "npu"}
+    with hetq.open(
+        (nn.Conv2d(2, 2, 1), (torch.randn(1, 2, 3, 3),)), "example", the_plan
+    ) as project:
+        result = project.verify()
+    assert result.pte is None
+    assert "nothing to run" in result.findings[0].message
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """Real models from huggingface.co, on real photographs and sentences."""
 
 import re
+import subprocess
+import sys
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -63,3 +66,48 @@ def test_each_op_that_leaves_the_npu_has_a_specific_reason(models, name):
     for node in moved:
         assert node.reason
         assert not re.search("no pattern|raised", node.reason), node
+
+
+WITHOUT_HETQ = """
+import sys, torch
+sys.modules["hetq"] = None
+from executorch.runtime import Runtime
+import executorch.kernels.quantized
+program = Runtime.get().load_program("model.pte")
+calls = torch.load("inputs.pt")
+torch.save([program.load_method("forward").execute(call)[0] for call in calls], "outputs.pt")
+"""
+REVIEWS = [
+    "Dull.",
+    "What a joy to watch",
+    "The plot drags, the jokes misfire, and even the music seems bored by it all. " * 2,
+    "A warm and clever story, told by a cast who plainly loved every minute of it. " * 4,
+    "I wanted my money back before the first hour was over, and it only got worse. " * 8,
+]
+
+
+def test_a_sentiment_model_of_any_length_agrees_where_it_was_not_calibrated(models, tmp_path):
+    from samples import sentences
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    module = AutoModelForSequenceClassification.from_pretrained(name).eval()
+    tokenizer = AutoTokenizer.from_pretrained(name)
+
+    def encoded(text):
+        found = tokenizer(text, return_tensors="pt", truncation=True, max_length=128)
+        return found["input_ids"], found["attention_mask"]
+
+    data, unseen = list(map(encoded, islice(sentences(), 16))), list(map(encoded, REVIEWS))
+    lengths = [ids.shape[1] for ids, _ in unseen]
+    assert (lengths[0], lengths[-1]) == (4, 128)
+    assert {ids.shape[1] for ids, _ in data}.isdisjoint(lengths)
+    length = {1: torch.export.Dim("length", min=4, max=128)}
+    with hetq.open((module, data[0], (length, length)), data, plan()) as project:
+        assert project.build(tmp_path / "model.pte").ok
+    torch.save(unseen, tmp_path / "inputs.pt")
+    subprocess.run([sys.executable, "-c", WITHOUT_HETQ], cwd=tmp_path, check=True)
+    for inputs, got in zip(unseen, torch.load(tmp_path / "outputs.pt"), strict=True):
+        wanted = module(*inputs).logits
+        assert wanted.argmax() == got.argmax()
+        assert sqnr(wanted, got) > 15

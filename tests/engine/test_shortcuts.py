@@ -12,7 +12,7 @@ import hetq
 from hetq.lowering.calibration import Stats
 from hetq.lowering.jobs import Lower
 from hetq.lowering.workers import shared_workers
-from hetq.upstream.shortcuts import shortcuts
+from hetq.upstream.shortcuts import fitting, shortcuts
 
 
 def assorted():
@@ -86,3 +86,15 @@ def test_a_thinned_tensor_gives_the_qparams_of_the_whole():
     assert sample.numel() < scores.numel() / 4
     assert (thinned.min_val, thinned.max_val) == (whole.min_val, whole.max_val)
     assert thinned.calculate_qparams()[0] == pytest.approx(whole.calculate_qparams()[0], rel=0.03)
+
+
+def test_every_shortcut_fits_and_one_that_does_not_turns_itself_off(monkeypatch):
+    from executorch.exir.backend import backend_api
+
+    def names():
+        return [module.__name__.rpartition(".")[2] for module in fitting.__wrapped__()]
+
+    assert names() == ["codegen", "decomposing", "idle_work", "growth", "retracing"]
+    monkeypatch.setattr(backend_api, "_create_partitions_in_graph_module", lambda module: None)
+    monkeypatch.delattr(HistogramObserver, "_non_linear_param_search")
+    assert names() == ["codegen", "decomposing", "retracing"]
