@@ -58,6 +58,8 @@ def _misdeclared(name: str, kind: type[Backend]) -> Iterator[str]:
         yield f"Its entry point is named {name!r}, but its name is {kind.name!r}."
     if unknown := sorted(set(kind.activations) - set(kind.schemes)):
         yield f"activations names {', '.join(unknown)}, which is not among its schemes."
+    if isinstance(kind.packages, str):
+        yield "packages must be a list of names, and not one string."
     if not issubclass(kind.Options, BackendOptions):
         yield "Options must be a subclass of BackendOptions, or misspelt options are ignored."
     if kind.runs_on not in ("runtime", "reference", None):
@@ -167,10 +169,10 @@ def _quantized(adapter: Adapter, result: Result) -> Check:
         grid for node in nodes for grid in (node.qparams, *node.input_qparams.values()) if grid
     ]
     static = {node.qparams.dtype for node in nodes if node.qparams and not node.qparams.dynamic}
-    declared = adapter.kind.activations.get(scheme)
+    declared = adapter.numerics.static_type
     if static != ({declared} if declared else set()):
         found = " and ".join(sorted(static)) or "not statically quantized"
-        fault = f"Activations are {found}, but activations.get({scheme!r}) is {declared!r}."
+        fault = f"Activations are {found}, but the scheme {scheme!r} declares {declared!r}."
         return Check("quantize", "failed", fault, scheme)
     if not grids:
         return Check("quantize", "skipped", "It makes no integers.", scheme)

@@ -4,17 +4,21 @@ from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Any
 
-from hetq.backends.contract import Backend, Log, ObserverOptions
+from hetq.backends import Backend, Call, Log, ObserverOptions, Scheme, integer_scheme
+
+_SDK = "executorch.backends.apple.coreml"
+_IOS_17 = 8
+"""Its value in `coremltools.target`."""
 
 
 class CoreMl(Backend):
     name = "coreml"
     title = "Core ML"
     schemes = {
-        "int8": "8-bit activations, 8-bit weights per channel; needs iOS 17 or macOS 14",
-        "none": "Not quantized; Core ML computes in 16-bit floats",
+        "int8": integer_scheme("uint8", note="; needs iOS 17 or macOS 14"),
+        "none": Scheme("Not quantized; Core ML computes in 16-bit floats"),
     }
-    activations = {"int8": "uint8"}
+    packages = ("coremltools",)
     Options = ObserverOptions
     overhead = 300  # its quantizer traces each of its patterns again for every graph
     takes_float = True
@@ -50,13 +54,15 @@ class CoreMl(Backend):
         return super().adjust(replace(spec, observer_or_fake_quant_ctr=observer), constant)
 
     def partitioner(self) -> Any:
-        import coremltools
-        from executorch.backends.apple.coreml.compiler import CoreMLBackend
-        from executorch.backends.apple.coreml.partition import CoreMLPartitioner
+        return self.recipe().make()
 
-        oldest = None if self.scheme == "none" else coremltools.target.iOS17
-        specs = CoreMLBackend.generate_compile_specs(minimum_deployment_target=oldest)
-        return CoreMLPartitioner(compile_specs=specs)
+    def recipe(self) -> Call:
+        oldest = None if self.scheme == "none" else Call("coremltools:target", (_IOS_17,))
+        specs = Call(
+            f"{_SDK}.compiler:CoreMLBackend.generate_compile_specs",
+            kwargs={"minimum_deployment_target": oldest},
+        )
+        return Call(f"{_SDK}.partition:CoreMLPartitioner", kwargs={"compile_specs": specs})
 
     def logging_to(self, log: Log) -> AbstractContextManager[None]:
         from hetq.upstream.reasons import of_coreml

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
-from hetq.backends.contract import StaticOptions
-from hetq.backends.simulated import SimulatedBackend
+from hetq.backends import StaticOptions, integer_scheme
+from hetq.backends.contract.simulated import SimulatedBackend
 
 if TYPE_CHECKING:
     from torch import fx
@@ -47,12 +47,11 @@ class Described(SimulatedBackend):
     name = "described"
     title = "Described NPU (not deployable)"
     schemes = {
-        "int8": "8-bit activations, 8-bit weights",
-        "a8w4": "8-bit activations, 4-bit weights",
-        "a16w8": "16-bit activations, 8-bit weights",
-        "a16w4": "16-bit activations, 4-bit weights",
+        "int8": integer_scheme("int8"),
+        "a8w4": integer_scheme("int8", 4),
+        "a16w8": integer_scheme("int16"),
+        "a16w4": integer_scheme("int16", 4),
     }
-    activations = {"int8": "int8", "a8w4": "int8", "a16w8": "int16", "a16w4": "int16"}
     Options = DescribedOptions
     note = "It is a description of hardware, with no compiler behind it."
 
@@ -63,7 +62,8 @@ class Described(SimulatedBackend):
 
         from hetq.backends.op_lists import OpListQuantizer
 
-        wide, top = self.scheme.startswith("a16"), 7 if self.scheme.endswith("w4") else 127
+        scheme = self.numerics
+        wide, top = scheme.is_wide, 7 if scheme.weight_bits == 4 else 127
         dtype = torch.int16 if wide else torch.int8
         activation = QuantizationSpec(
             dtype,
@@ -74,7 +74,7 @@ class Described(SimulatedBackend):
         )
         observer, grid, axis = (
             (pt2e.PerChannelMinMaxObserver, torch.per_channel_symmetric, 0)
-            if self.options.per_channel
+            if scheme.granularity == "channel"
             else (pt2e.MinMaxObserver, torch.per_tensor_symmetric, None)
         )
         weight = QuantizationSpec(torch.int8, observer.with_args(eps=2**-16), -top, top, grid, axis)

@@ -18,7 +18,6 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 from torchao.quantization.pt2e.quantizer import (
     DerivedQuantizationSpec,
-    QuantizationAnnotation,
     QuantizationSpec,
     Quantizer,
     SharedQuantizationSpec,
@@ -27,10 +26,12 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from hetq.ir import ops
 from hetq.ir.program import leaves
+from hetq.upstream.private_names import final_annotation
 
 WhyNot = Callable[[fx.Node], str | None]
 """Why the NPU cannot run an ATen node, as a clause that can follow "because". None if it can."""
 
+_IN_FLOAT = "it is not quantized"
 _FREE = frozenset({"getitem", "dropout", "clone", "contiguous", "alias", "detach"})
 _WEIGHTED = ops.CONVOLUTIONS | {"linear"}
 _KEEP_THEIR_GRID = ops.MOVES | {"max_pool1d", "max_pool2d"}
@@ -79,10 +80,9 @@ class OpListQuantizer(Quantizer):
             elif op_name(node) in _KEEP_THEIR_GRID and node.args[0] in inputs:
                 output = SharedQuantizationSpec((node.args[0], node))
             for member in chain:
-                member.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(
+                member.meta[Q_ANNOTATION_KEY] = final_annotation(
                     inputs if member is node else {},
                     output if member is chain[-1] and _is_float(member) else None,
-                    _annotated=True,
                 )
         return model
 
@@ -150,8 +150,8 @@ class OpListPartitioner(Partitioner):
                 if any(getattr(v, "is_floating_point", bool)() for v in leaves(source.meta["val"]))
             ]
             why = None if name in _FREE else self._why_not(node)
-            unquantized = floats or not node.all_input_nodes
-            verdicts[node] = why or (f"{name} is not quantized" if unquantized else "")
+            in_float = floats or not node.all_input_nodes
+            verdicts[node] = why or (_IN_FLOAT if in_float else "")
             node.meta["custom"] = {**node.meta.get("custom", {}), self._key: verdicts[node]}
         return program
 
@@ -159,7 +159,9 @@ class OpListPartitioner(Partitioner):
         nodes = [node for node in program.graph.nodes if op_name(node)]
         verdicts = {node: node.meta.get("custom", {}).get(self._key) for node in nodes}
         taken = {node for node, why in verdicts.items() if why == ""}
-        self.rejections += [(node, why) for node, why in verdicts.items() if why]
+        self.rejections += [
+            (node, why) for node, why in verdicts.items() if why and why != _IN_FLOAT
+        ]
         # Backwards, so that a dequantize and a quantize before an op come along as one rescale.
         for node in reversed(nodes):
             feeds = taken.issuperset(node.users)

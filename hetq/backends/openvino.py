@@ -7,16 +7,10 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
 
-from hetq.backends.contract import Backend, ObserverOptions
+from hetq.backends import Backend, Call, ObserverOptions, Scheme, integer_scheme
 
 if TYPE_CHECKING:
     from torch import fx
-
-
-def _without_telemetry() -> None:
-    """Both packages read these as they are imported, and report usage unless they are set."""
-    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-    os.environ["NNCF_CI"] = "1"
 
 
 class OpenVinoOptions(ObserverOptions):
@@ -27,8 +21,10 @@ class OpenVinoOptions(ObserverOptions):
 class OpenVino(Backend):
     name = "openvino"
     title = "OpenVINO"
-    schemes = {"int8": "8-bit activations, 7-bit weights per channel", "none": "Float"}
-    activations = {"int8": "uint8"}
+    schemes = {"int8": integer_scheme("uint8", 7), "none": Scheme("Float")}
+    packages = ("openvino", "nncf")
+    # Both packages read these as they are imported, and report usage unless they are set.
+    environment = {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1"}
     # It compiles a quantize as a rounding in float and a dequantize as nothing, so neither can
     # stand without the other.
     passes_integers = False
@@ -45,10 +41,15 @@ class OpenVino(Backend):
             return None
         return "OpenVINO and NNCF: pip install 'hetq[openvino]' (Linux or Windows)"
 
+    @property
+    def numerics(self) -> Scheme:
+        scheme = super().numerics
+        return replace(scheme, weight_bits=scheme.weight_bits and self.options.weight_bits)
+
     def quantizer(self) -> Any:
         if self.scheme == "none":
             return None
-        _without_telemetry()
+        os.environ.update(self.environment)
         from executorch.backends.openvino.quantizer import OpenVINOQuantizer, QuantizationMode
 
         # The other modes raise on a layer norm.
@@ -65,14 +66,15 @@ class OpenVino(Backend):
         return super().adjust(replace(spec, dtype=torch.uint8), constant)
 
     def partitioner(self) -> Any:
-        _without_telemetry()
-        from executorch.backends.openvino.partitioner import OpenvinoPartitioner
-        from executorch.exir.backend.backend_details import CompileSpec
+        os.environ.update(self.environment)
+        return self.recipe().make()
 
-        return OpenvinoPartitioner([CompileSpec("device", b"CPU")])
+    def recipe(self) -> Call:
+        device = Call("executorch.exir.backend.backend_details:CompileSpec", ("device", b"CPU"))
+        return Call("executorch.backends.openvino.partitioner:OpenvinoPartitioner", ([device],))
 
     def supports(self, node: fx.Node) -> bool:
-        _without_telemetry()
+        os.environ.update(self.environment)
         from executorch.backends.openvino.partitioner import OpenvinoOperatorsSupport
 
         return OpenvinoOperatorsSupport().is_node_supported(None, node)

@@ -1,12 +1,12 @@
 """ExecuTorch's own CPU kernels."""
 
-from hetq.backends.contract import Backend
+from hetq.backends import Backend, Scheme
 
 
 class Portable(Backend):
     name = "portable"
     title = "Portable kernels"
-    schemes = {"none": "Float"}
+    schemes = {"none": Scheme("Float")}
     runs_on = "runtime"
     on_cpu = True
     note = "Runs nearly every op, slowly."

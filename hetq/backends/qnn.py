@@ -3,19 +3,19 @@
 import os
 from typing import Any
 
-from hetq.backends.contract import StaticOptions
-from hetq.backends.simulated import SimulatedBackend
+from hetq.backends import StaticOptions, integer_scheme
+from hetq.backends.contract.simulated import SimulatedBackend
 
 
 class Qnn(SimulatedBackend):
     name = "qnn"
     title = "Qualcomm QNN (not deployable)"
     schemes = {
-        "int8": "8-bit activations, 8-bit weights",
-        "a16w8": "16-bit activations, 8-bit weights",
-        "a16w4": "16-bit activations, 4-bit weights",
+        "int8": integer_scheme("uint8"),
+        # Qualcomm holds its unsigned 16-bit values in int32.
+        "a16w8": integer_scheme("int32"),
+        "a16w4": integer_scheme("int32", 4),
     }
-    activations = {"int8": "uint8", "a16w8": "int32", "a16w4": "int32"}
     Options = StaticOptions
     note = (
         "Qualcomm's partitioner and compiler need its SDK, which hetq does not drive. "

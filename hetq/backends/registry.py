@@ -1,27 +1,28 @@
 """Finding backends, and making one for a target."""
 
-import importlib.util
+import importlib
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, version
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import xxhash
 from pydantic import ValidationError
 
-from hetq.backends.contract import Backend
+from hetq.backends import Backend, Scheme
+from hetq.backends.files import import_file, neighbours
 from hetq.errors import InputError, nearest
 from hetq.plan import Plan, Target
 
 _BUILT_IN = {
     "xnnpack": "hetq.backends.xnnpack:Xnnpack",
-    "ethos-u": "hetq.backends.arm:EthosU",
+    "ethos-u": "hetq.backends.arm.ethos_u:EthosU",
     "tosa": "hetq.backends.arm:Tosa",
-    "vgf": "hetq.backends.arm:Vgf",
+    "vgf": "hetq.backends.arm.vgf:Vgf",
     "openvino": "hetq.backends.openvino:OpenVino",
     "vulkan": "hetq.backends.vulkan:Vulkan",
     "coreml": "hetq.backends.coreml:CoreMl",
@@ -31,6 +32,8 @@ _BUILT_IN = {
     "portable": "hetq.backends.portable:Portable",
 }
 PORTABLE_TARGET = Target(backend="portable")
+FLOAT_TARGET = Target(backend="xnnpack", quantization="none")
+"""Where an op goes to stay in float."""
 _from_files: dict[str, str] = {}
 
 
@@ -39,6 +42,7 @@ class BackendInfo:
     name: str
     title: str
     schemes: Mapping[str, str]
+    """The description of each."""
     options: Mapping[str, Any]
     """A JSON Schema."""
     runs_on: str | None
@@ -65,6 +69,11 @@ class Adapter:
     def kind(self) -> type[Backend]:
         return _load(self.source)
 
+    @property
+    def numerics(self) -> Scheme:
+        """What its scheme does, with its options."""
+        return self.create().numerics
+
     def create(self) -> Backend:
         return self.kind(self.kind.Options.model_validate_json(self.options), self.scheme)
 
@@ -73,7 +82,8 @@ def register_file(path: str | Path) -> None:
     """Runs a Python file that the user named, and offers the backends that it defines."""
     file = Path(path).resolve()
     try:
-        module = _import_file(str(file))
+        _check_neighbours(file)
+        module = import_file(str(file))
     except Exception as error:
         raise InputError(f"Cannot load backends from {path}: {error}") from error
     found = {
@@ -85,6 +95,14 @@ def register_file(path: str | Path) -> None:
     if not found:
         raise InputError(f"{path} defines no subclass of hetq.backends.Backend with a name.")
     _from_files.update(found)
+
+
+def _check_neighbours(file: Path) -> None:
+    """A process has one module of each name, so one adapter would run the other's code."""
+    own = neighbours(file)
+    for other in {Path(source.rpartition(":")[0]) for source in _from_files.values()}:
+        if other.parent != file.parent and (shared := own.keys() & neighbours(other).keys()):
+            raise ImportError(f"it and {other} each have a module {min(shared)}. Rename one.")
 
 
 def describe() -> list[BackendInfo]:
@@ -127,6 +145,17 @@ def adapter(target: Target) -> Adapter:
     return Adapter(source, _version(source), options.model_dump_json(), scheme)
 
 
+def widened(target: Target) -> Target | None:
+    """The target with 16-bit activations and its finest weights. None if there is no other."""
+    current = adapter(target)
+    schemes = {name: current.kind.scheme_named(name) for name in current.kind.schemes}
+    # A scheme that is only a description can still tell by this name.
+    bits = {"a16w8": 8} if "a16w8" in schemes else {}
+    bits |= {n: s.weight_bits or bits.get(n, 0) for n, s in schemes.items() if s.is_wide}
+    best = max(bits, key=bits.__getitem__, default=current.scheme)
+    return None if best == current.scheme else target.model_copy(update={"quantization": best})
+
+
 def _describe(name: str, source: str) -> BackendInfo:
     try:
         kind = _load(source)
@@ -134,7 +163,7 @@ def _describe(name: str, source: str) -> BackendInfo:
         return BackendInfo(
             name,
             kind.title,
-            kind.schemes,
+            {name: kind.scheme_named(name).description for name in kind.schemes},
             kind.Options.model_json_schema(),
             kind.runs_on,
             kind.note_here(),
@@ -161,7 +190,7 @@ def _installed() -> dict[str, EntryPoint]:
 def _load(source: str) -> type[Backend]:
     place, _, name = source.rpartition(":")
     try:
-        module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
+        module = import_file(place) if place.endswith(".py") else importlib.import_module(place)
         kind = getattr(module, name)
     except Exception as error:
         raise InputError(f"the backend {source} fails to import: {error}") from error
@@ -174,23 +203,24 @@ def _load(source: str) -> type[Backend]:
 
 
 @cache
-def _import_file(path: str) -> ModuleType:
-    name = f"hetq_backend_{xxhash.xxh3_64_hexdigest(path.encode())}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None:
-        raise ImportError("it is not a Python file")
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def files_of(source: str) -> tuple[Path, ...]:
+    """An adapter's own code: its package's folder, or its file and what it imports beside it."""
+    module = sys.modules[_load(source).__module__]
+    file = Path(module.__file__ or "")
+    if module.__package__:
+        return tuple(sorted(file.parent.rglob("*.py")))
+    if not source.rpartition(":")[0].endswith(".py"):
+        return (file,)  # beside an installed module are all other libraries
+    return file, *(each for files in neighbours(file).values() for each in files)
 
 
 @cache
 def _version(source: str) -> str:
-    """Changes with the adapter's files and its package's version, so no stale result is used."""
-    module = sys.modules[_load(source).__module__]
-    file = Path(module.__file__ or "")
-    files = sorted(file.parent.glob("*.py")) if module.__package__ else [file]
-    text = b"".join(map(Path.read_bytes, files))
-    text += _load(source).note_here().encode()
+    """Changes with the adapter's files and its packages' versions, so no stale result is used."""
+    kind = _load(source)
     versions = [p.dist.version for p in _installed().values() if p.value == source and p.dist]
-    return xxhash.xxh3_64_hexdigest(text) + "".join(versions)
+    for name in sorted({name for base in kind.__mro__ for name in vars(base).get("packages", ())}):
+        with suppress(PackageNotFoundError):
+            versions.append(f"{name} {version(name)}")
+    code = b"".join(map(Path.read_bytes, files_of(source)))
+    return xxhash.xxh3_64_hexdigest(code + repr((versions, kind.note_here())).encode())

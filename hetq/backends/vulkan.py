@@ -3,15 +3,19 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from hetq.backends.contract import Backend, Log
+from hetq.backends import Backend, Call, Log, Scheme
 
 
 class Vulkan(Backend):
     name = "vulkan"
     title = "Vulkan"
     schemes = {
-        "int8-weights": "8-bit weights per channel in linear layers; all else in float",
-        "none": "Float",
+        "int8-weights": Scheme(
+            "8-bit weights per channel in linear layers; all else in float",
+            weight_bits=8,
+            granularity="channel",
+        ),
+        "none": Scheme("Float"),
     }
     takes_float = True
     note = "To run the .pte, build ExecuTorch with EXECUTORCH_BUILD_VULKAN, for a Vulkan GPU."
@@ -24,9 +28,10 @@ class Vulkan(Backend):
         return vulkan.VulkanQuantizer().set_global(vulkan.get_symmetric_quantization_config())
 
     def partitioner(self) -> Any:
-        from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
+        return self.recipe().make()
 
-        return VulkanPartitioner()
+    def recipe(self) -> Call:
+        return Call("executorch.backends.vulkan.partitioner.vulkan_partitioner:VulkanPartitioner")
 
     def logging_to(self, log: Log) -> AbstractContextManager[None]:
         from hetq.upstream.reasons import of_vulkan

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, final
 
-from executorch.exir import EdgeCompileConfig, EdgeProgramManager, to_edge_transform_and_lower
+from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.exir.backend.utils import tag_constant_data
@@ -18,6 +18,7 @@ from hetq.ir import ops
 from hetq.ir.origin import origins
 from hetq.ir.program import ALLOC, GETITEM
 from hetq.lowering.regions import cut
+from hetq.upstream.private_names import unverified
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Converted:
 
 
 def convert(exported: ExportedProgram, backend: KernelBackend, log: Log) -> Converted:
-    config = EdgeCompileConfig(preserve_ops=list(backend.preserved_ops()), _check_ir_validity=False)
+    config = unverified(backend.preserved_ops())
     edge = to_edge_transform_and_lower(exported, compile_config=config)
     graph = edge.exported_program().graph
     marked = origins(graph)

@@ -10,7 +10,8 @@ from support import TARGETS, Net, cnn, kinds, samples, stock_pte, stock_quantize
 from torch import nn
 
 import hetq
-from hetq.backends import DelegateCode, registry, vgf_emulation
+from hetq.backends import DelegateCode, registry
+from hetq.backends.arm import vgf_emulation
 from hetq.plan import Target
 
 pytestmark = pytest.mark.extras

@@ -2,14 +2,20 @@
 
 from typing import Any
 
-from hetq.backends import Backend
+from hetq.backends import Backend, Scheme
 
 
 class NpuA(Backend):
     name = "npu-a"
     title = "NPU-A"
-    schemes = {"pow2-int8": "8 bits, with one power-of-two scale for each tensor"}
-    activations = {"pow2-int8": "int8"}
+    schemes = {
+        "pow2-int8": Scheme(
+            "8 bits, with one power-of-two scale for each tensor",
+            activations="int8",
+            weight_bits=8,
+            granularity="tensor",
+        )
+    }
     note = "An example. No runtime has this backend."
 
     def quantizer(self) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from hetq.backends import Backend, BackendOptions
+from hetq.backends import Backend, BackendOptions, integer_scheme
 
 
 class NpuBOptions(BackendOptions):
@@ -15,8 +15,7 @@ class NpuBOptions(BackendOptions):
 class NpuB(Backend):
     name = "npu-b"
     title = "NPU-B"
-    schemes = {"a16w4": "16-bit activations, 4-bit weights per channel with least squared error"}
-    activations = {"a16w4": "int16"}
+    schemes = {"a16w4": integer_scheme("int16", 4, note=" with least squared error")}
     Options = NpuBOptions
     note = "An example. No runtime has this backend."
 

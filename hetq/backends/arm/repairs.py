@@ -7,12 +7,17 @@ from typing import Any
 import torch
 from torch import fx
 
+from hetq.ir import ops
+
 aten = torch.ops.aten
 _QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
 _DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 
 
-_BATCH_NORMS = (aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default)
+_BATCH_NORMS = (
+    aten.batch_norm.default,
+    ops.resolve("aten._native_batch_norm_legit_no_training.default"),
+)
 _PADDED_BY_NAME = {op.padding: op.default for op in (aten.conv1d, aten.conv2d, aten.conv3d)}
 _POOLS = (aten.avg_pool2d.default, aten.adaptive_avg_pool2d.default)
 
@@ -27,10 +32,14 @@ def repair(module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
     return list(_unfuse_activations(module.graph))
 
 
+def is_grouped_deconvolution(node: Any) -> bool:
+    return node.target == aten.conv_transpose2d.input and len(node.args) > 6 and node.args[6] > 1
+
+
 def _convolve_batch_norms(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
     """With no convolution to fold into, Arm quantizes the variance and looks up its root.
 
-    So give it one that changes nothing.
+    So give it one that changes nothing. torchao cannot fold into a grouped transposed one.
     """
     graph = module.graph
     for node in [node for node in graph.nodes if node.target in _BATCH_NORMS]:
@@ -39,6 +48,7 @@ def _convolve_batch_norms(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str
         folds = (
             source.op == "call_function" and "conv" in str(source.target) and len(source.users) == 1
         )
+        folds = folds and not is_grouped_deconvolution(source)
         if folds or node.args[5] is True or value.dim() not in (3, 4):
             continue
         channels, ones = value.shape[1], [1] * (value.dim() - 2)

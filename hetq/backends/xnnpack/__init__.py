@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from hetq.backends.contract import Backend, Log, StaticOptions
+from hetq.backends import Backend, Call, Log, Scheme, StaticOptions, integer_scheme
 
 if TYPE_CHECKING:
     from torch import fx
@@ -24,20 +25,36 @@ class Xnnpack(Backend):
     name = "xnnpack"
     title = "XNNPACK"
     schemes = {
-        "int8": "8-bit activations, 8-bit weights per channel",
-        "int8-dynamic": "8-bit weights per channel; activations quantized at run time",
-        "int4-grouped": "As int8-dynamic, but linear layers have 4-bit weights in groups",
-        "fp16": "16-bit floats in convolutions and linear layers",
-        "none": "Float",
+        "int8": replace(integer_scheme("int8"), dynamic_form="int8-dynamic"),
+        "int8-dynamic": Scheme(
+            "8-bit weights per channel; activations quantized at run time",
+            "int8",
+            dynamic=True,
+            weight_bits=8,
+            granularity="channel",
+        ),
+        "int4-grouped": Scheme(
+            "As int8-dynamic, but linear layers have 4-bit weights in groups",
+            "int8",
+            dynamic=True,
+            weight_bits=4,
+            granularity="block",
+            block_size=32,
+        ),
+        "fp16": Scheme("16-bit floats in convolutions and linear layers"),
+        "none": Scheme("Float"),
     }
     Options = XnnpackOptions
-    activations = {"int8": "int8"}
-    dynamic_schemes = {"int8": "int8-dynamic"}
     runs_on = "runtime"
     takes_float = True
     takes_any_grid = True
     scales_rows = True
     on_cpu = True
+
+    @property
+    def numerics(self) -> Scheme:
+        scheme = super().numerics
+        return replace(scheme, block_size=scheme.block_size and self.options.group_size)
 
     def quantizer(self) -> Any:
         if self.scheme == "none":
@@ -50,7 +67,7 @@ class Xnnpack(Backend):
             is_per_channel=self.options.per_channel or dynamic, is_dynamic=dynamic
         )
         if self.scheme in ("fp16", "int4-grouped"):
-            from hetq.backends.xnnpack_schemes import GroupedWeights, HalfPrecision
+            from hetq.backends.xnnpack.quantizers import GroupedWeights, HalfPrecision
 
             if self.scheme == "fp16":
                 return HalfPrecision()
@@ -58,9 +75,10 @@ class Xnnpack(Backend):
         return xnnpack.XNNPACKQuantizer().set_global(config)
 
     def partitioner(self) -> Any:
-        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+        return self.recipe().make()
 
-        return XnnpackPartitioner()
+    def recipe(self) -> Call:
+        return Call("executorch.backends.xnnpack.partition.xnnpack_partitioner:XnnpackPartitioner")
 
     @contextmanager
     def logging_to(self, log: Log) -> Iterator[None]:

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
 
-from hetq.backends.contract import ObserverOptions
-from hetq.backends.kernels import KernelBackend
+from hetq.backends import Call, KernelBackend, ObserverOptions, Scheme
 
 if TYPE_CHECKING:
     from torch import fx
@@ -32,10 +31,17 @@ class CortexMOptions(ObserverOptions):
 class CortexM(KernelBackend):
     name = "cortex-m"
     title = "Arm Cortex-M"
-    schemes = {"int8": "8-bit activations, 8-bit weights, per channel in convolutions"}
-    activations = {"int8": "int8"}
+    schemes = {
+        "int8": Scheme(
+            "8-bit activations, 8-bit weights, per channel in convolutions",
+            "int8",
+            weight_bits=8,
+            granularity="channel",
+        )
+    }
+    packages = ("tosa-tools",)
     Options = CortexMOptions
-    library = "executorch.backends.cortex_m.ops.operators"
+    library = "hetq.upstream.arm_cortex_m"
     runs_on = "reference"
     on_cpu = True
     takes_moves_alone = False
@@ -63,18 +69,22 @@ class CortexM(KernelBackend):
         return cortex_m_edge_compile_config().preserve_ops
 
     def passes(self) -> Any:
-        from executorch.backends.cortex_m.passes import CortexMPassManager
-        from executorch.backends.cortex_m.target_config import CortexMTargetConfig
+        return self.recipe().make()
 
-        core = CortexMTargetConfig.from_target_string(self.options.target)
-        return CortexMPassManager(target_config=core, use_explicit_layout=True)
+    def recipe(self) -> Call:
+        sdk = "executorch.backends.cortex_m"
+        core = Call(
+            f"{sdk}.target_config:CortexMTargetConfig.from_target_string", (self.options.target,)
+        )
+        settings = {"target_config": core, "use_explicit_layout": True}
+        return Call(f"{sdk}.passes:CortexMPassManager", kwargs=settings)
 
     def why_not(self, node: fx.Node) -> str | None:
-        from hetq.backends.cortex_m_ops import why_not
+        from hetq.backends.cortex_m.support import why_not
 
         return why_not(node)
 
     def is_kernel(self, node: fx.Node) -> bool:
-        from hetq.backends.cortex_m_ops import is_kernel
+        from hetq.backends.cortex_m.support import is_kernel
 
         return is_kernel(node)

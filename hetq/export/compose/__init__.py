@@ -9,8 +9,8 @@ from torchao.quantization.pt2e.quantizer import ComposableQuantizer, Quantizer
 from hetq.analysis.situation import Situation
 from hetq.backends import KernelBackend
 from hetq.errors import HetqError
-from hetq.export.compose_partitioners import scoped_partitioners
-from hetq.export.compose_quantizers import ScopedQuantizer
+from hetq.export.compose.partitioners import scoped_partitioners
+from hetq.export.compose.quantizers import ScopedQuantizer
 from hetq.ir import ops
 from hetq.ir.program import Program
 from hetq.lowering.calibration import Stats

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from hetq.backends.contract import Backend
+from hetq.backends.contract.backend import Backend
 
 if TYPE_CHECKING:
     from torch import fx

@@ -12,16 +12,16 @@ from typing import Any
 
 import torch
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
-from executorch.exir.dialects._ops import ops as dialects
 from torch import fx
 from torch.export import ExportedProgram
 
 from hetq.backends.registry import Adapter
 from hetq.errors import InputError
-from hetq.export.compose_quantizers import BOUNDARY, ORIGIN
+from hetq.export.compose.quantizers import BOUNDARY, ORIGIN
 from hetq.ir import ops
 from hetq.ir.origin import mark, origin_of, origins
 from hetq.ir.program import DELEGATE
+from hetq.upstream.private_names import schema_of
 
 _LIBRARY = torch.library.Library("hetq", "DEF")
 _LIBRARY.define("elsewhere() -> Tensor")
@@ -129,7 +129,7 @@ def _twin(op: Any) -> Any:
     """
     if getattr(op, "namespace", None) != "aten":
         return None
-    schema = op._schema
+    schema = schema_of(op)
     if any(part.alias_info for part in (*schema.arguments, *schema.returns)):
         return None
     name, signature = op.__name__.replace(".", "_"), str(schema).partition("(")[2]
@@ -142,7 +142,7 @@ def _twin(op: Any) -> Any:
 def _hidden(nodes: list[fx.Node]) -> Iterator[None]:
     before = {node: (node.target, node.meta) for node in nodes}
     for node in nodes:
-        node.target = dialects.edge.hetq.elsewhere.default
+        node.target = ops.resolve("edge.hetq.elsewhere.default")
         node.meta = {key: value for key, value in node.meta.items() if key != "custom"}
     try:
         yield

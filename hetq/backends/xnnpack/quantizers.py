@@ -13,6 +13,7 @@ from hetq.backends.op_lists import op_name
 from hetq.ir import ops
 
 _DEQUANTIZE = torch.ops.torchao.dequantize_affine.default
+_CAST = ops.resolve("aten._to_copy.default")
 _SAFE_IN_HALF = (
     ops.CLAMPS
     | ops.RESHAPES
@@ -92,7 +93,7 @@ class HalfPrecision(Quantizer):
                 weight = attrgetter(str(source.target))(model).detach().to(dtype)
                 return _constant(model, user, source.name, weight)
             if source not in casts:
-                casts[source] = _insert(user, torch.ops.aten._to_copy.default, source, dtype=dtype)
+                casts[source] = _insert(user, _CAST, source, dtype=dtype)
             return casts[source]
 
         for node in list(model.graph.nodes):

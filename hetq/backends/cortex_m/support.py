@@ -19,7 +19,7 @@ _KEPT_ON_INTEGERS = ops.MOVES | {"cat", "repeat", "flip", "full", "clamp"}
 def why_not(node: fx.Node) -> str | None:
     """The passes raise on a convolution or a pool that they cannot convert, and name no node."""
     op = ops.family_of(node.target).lstrip("_").removesuffix("_with_indices")
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
+    if ops.name_of(node.target).startswith("higher_order."):
         return "Cortex-M's passes do not lower control flow"
     if not is_quantized(node) or not all(map(_holds_integers, leaves(node.args[0]))):
         return f"Cortex-M's quantizer leaves {op} in float here, and its kernels take only integers"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from hetq.backends.contract import Backend
+from hetq.backends.contract.backend import Backend
 
 if TYPE_CHECKING:
     from torch import fx
@@ -24,4 +24,4 @@ class SimulatedBackend(Backend):
         return OpListPartitioner(HetqNotDeployable, self.why_not)
 
     def explain(self, said: str, op: str) -> str | None:
-        return None if "not quantized" in said else said
+        return said

@@ -1,0 +1,22 @@
+"""Private names of torch, torchao and ExecuTorch that adapters and exports need."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from executorch.exir import EdgeCompileConfig
+from torch import fx
+from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
+
+
+def unverified(preserve_ops: Iterable[Any] = ()) -> EdgeCompileConfig:
+    """The verifier would stop at the first op outside core ATen."""
+    return EdgeCompileConfig(preserve_ops=list(preserve_ops), _check_ir_validity=False)
+
+
+def final_annotation(inputs: Mapping[fx.Node, Any], output: Any) -> QuantizationAnnotation:
+    """One that other quantizers leave alone."""
+    return QuantizationAnnotation(dict(inputs), output, _annotated=True)
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
