@@ -1,11 +1,15 @@
 """The few ops of a finding as a zip file for a bug report. It needs no hetq."""
 
 import io
+import os
+import re
+import subprocess
+import sys
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.metadata import version
 from itertools import islice
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -13,96 +17,141 @@ from hetq.analysis.situation import Situation
 from hetq.backends import KernelBackend, registry
 from hetq.backends.registry import Adapter
 from hetq.errors import InputError
-from hetq.export.standalone import adapter_source, definitions
-from hetq.export.text import templates
-from hetq.ir.materialize import Materializer
+from hetq.export import regions
+from hetq.export.adapters import copies, spelling
+from hetq.export.text import templates, versions, zipped
+from hetq.ir import ops
+from hetq.ir.program import Program
 from hetq.lowering.engine import Engine
+from hetq.lowering.jobs import Lower
 from hetq.lowering.scheduler import Work, intact
-from hetq.lowering.snapshot import Snapshot, Stash, float_values
+from hetq.lowering.snapshot import Stash, float_values
+from hetq.lowering.values import Region
+from hetq.lowering.workers import WorkerLost
 from hetq.result import Finding
 
 _SAMPLES = 4
+_WRONG = 4
+"""The script's exit code for wrong values. Python gives 1 for an exception."""
+_STARTING_SECONDS = 45
+_EXCEPTION = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)\w*(?:: .+)?)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class _Save:
-    """A job: the units as a `.pt2`, and some of their float inputs."""
+    """A job. Without `quantize` the ops stay in float, and the script quantizes them."""
 
-    snapshot: Snapshot
+    lower: Lower
     samples: Stash
-    units: tuple[str, ...]
+    quantize: bool
+    timeout: float
 
-    def __call__(self) -> dict[str, bytes]:
-        model, contents = self.snapshot.model, self.snapshot.contents()
-        region = model.region(self.units)
+    def __call__(self) -> dict[str, bytes] | None:
+        """None if quantizing raises, which is then the fault to show."""
+        snapshot, region = self.lower.snapshot, self.lower.region
+        model, contents = snapshot.model, snapshot.contents()
+        program = source = model.region(region.units)
+        if self.quantize:
+            try:
+                program = regions.quantized(self.lower, contents)
+            except (Exception, SystemExit):
+                return None
+        program = regions.with_sizes(program)
+        sizes = [program.size(v) for name, v in program.inputs.items() if name not in source.inputs]
         calls = (self.samples[position] for position in range(self.samples.count))
-        inputs = islice(float_values(model, contents, list(region.inputs), calls), _SAMPLES)
-        samples = [
-            tuple(v.clone() if torch.is_tensor(v) else v for v in values) for values in inputs
-        ]
-        files = {"model.pt2": io.BytesIO(), "samples.pt": io.BytesIO()}
-        torch.export.save(Materializer(region, contents).exported(), files["model.pt2"])
-        torch.save(samples, files["samples.pt"])
-        return {name: file.getvalue() for name, file in files.items()}
+        inputs = islice(float_values(model, contents, list(source.inputs), calls), _SAMPLES)
+        samples = [(*(v.clone() if torch.is_tensor(v) else v for v in s), *sizes) for s in inputs]
+        torch.save(samples, saved := io.BytesIO())
+        files = {"model.pt2": regions.pt2(program, contents), "samples.pt": saved.getvalue()}
+        return files | _script(region.adapter, program, not self.quantize)
 
 
 def reproducer(engine: Engine, now: Situation, finding: Finding, work: Work) -> bytes:
     if not finding.reproducible:
         raise InputError("This finding is not a backend's failure, so it has no reproducer.")
-    units, adapter = _failure(now, finding)
-    job = _Save(engine.prepared.snapshot, engine.samples, units)
-    [files] = intact(
-        engine.scheduler.run({engine.key("save", units): job}, work, "narrowing"), "saving"
+    job = engine.job(_failure(engine, now, finding))
+    files = files_for(engine, job, work)
+    outcome, output = _try(files, finding, job.timeout + _STARTING_SECONDS)
+    paragraphs = (
+        finding.message,
+        finding.detail,
+        f"Seen with {versions()}. Run: python reproduce.py",
+        f"hetq ran this script before it saved it. {outcome}",
+        output and f"The end of what it printed:\n{output}",
+        "model.pt2 holds these ops' weights, and samples.pt a few of their inputs.\n",
     )
-    files["reproduce.py"] = stock_flow(adapter, now.model.quantized)
-    versions = ", ".join(f"{name} {version(name)}" for name in ("executorch", "torch", "torchao"))
-    files["README.txt"] = "\n\n".join(
-        [
-            finding.message,
-            *filter(None, [finding.detail]),
-            f"Seen with {versions}. Run: python reproduce.py",
-            "model.pt2 holds these ops' weights, and samples.pt a few of their inputs.\n",
-        ]
+    return zipped(files | {"README.txt": "\n\n".join(filter(None, paragraphs)).encode()})
+
+
+def files_for(engine: Engine, job: Lower, work: Work) -> dict[str, bytes]:
+    """The job's region, quantized if its quantizer gets that far, with the script."""
+
+    def save(quantize: bool) -> dict[str, bytes] | WorkerLost | None:
+        saving = _Save(job, engine.samples, quantize, job.timeout)
+        key = engine.key("reproducer", job.region, quantize)
+        return engine.scheduler.run({key: saving}, work, "narrowing")[0]
+
+    files = save(True)
+    return files if isinstance(files, dict) else intact([save(False)], "saving")[0]
+
+
+def _script(adapter: Adapter, program: Program, quantizes: bool) -> dict[str, bytes]:
+    kind, target = adapter.kind, spelling(adapter)
+    runs: str | None = kind.runs_on if kind.runs_its_own_bytes else None
+    if runs == "reference" and issubclass(kind, KernelBackend):
+        runs = "kernels"
+    copied = target.needs_adapter or quantizes or runs in ("reference", "kernels")
+    rounds = quantizes or any(step.base in ops.QDQ for step in program.steps)
+    text = templates.get_template("reproduce.py.jinja").render(
+        target=target,
+        copied=copied,
+        quantizes=quantizes,
+        runs=runs,
+        wrong=_WRONG,
+        least_db=25 if rounds else 50,
     )
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as out:
-        for name, content in files.items():
-            out.writestr(name, content)
-    return archive.getvalue()
+    return {"reproduce.py": text.encode()} | (copies([adapter]) if copied else {})
 
 
-def stock_flow(adapter: Adapter, quantized: bool) -> str:
-    """A script that lowers the `model.pt2` beside it for this target, and runs it if it can."""
-    kind = adapter.kind
-    runs_on = kind.runs_on if kind.runs_its_own_bytes else None
-    has_passes = issubclass(kind, KernelBackend)
-    methods = ["folds_weights", "quantizer", "adjust"]
-    methods += ["preserved_ops", "passes"] if has_passes else ["partitioner"]
-    methods += ["run"] if runs_on == "reference" and not has_passes else []
-    statements = [
-        *definitions("hetq.lowering.quantize", {"respecify"}),
-        *adapter_source(adapter, "Target", methods),
-    ]
-    return templates.get_template("reproduce.py.jinja").render(
-        title=kind.name,
-        adapter=_joined(statements),
-        runs_on=runs_on,
-        has_passes=has_passes,
-        quantized=quantized,
-    )
+def _try(files: Mapping[str, bytes], finding: Finding, timeout: float) -> tuple[str, str]:
+    """Whether the script shows the finding's fault, in words, and the end of its output."""
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    with TemporaryDirectory() as folder:
+        zipfile.ZipFile(io.BytesIO(zipped(files))).extractall(folder)
+        command = [sys.executable, "-W", "ignore", "reproduce.py"]
+        try:
+            done = subprocess.run(
+                command, cwd=folder, env=env, capture_output=True, timeout=timeout
+            )
+        except subprocess.TimeoutExpired:
+            what, output = f"did not end in {timeout:.0f} seconds", ""
+            same = finding.kind == "backend-hung"
+        else:
+            output = (done.stderr + done.stdout).decode(errors="replace").replace(folder, ".")
+            what, same = _judged(done.returncode, output, finding)
+    verdict = "It reproduces the fault" if same else "It does NOT reproduce the fault"
+    return f"{verdict}: it {what}.", "\n".join(output.splitlines()[-12:])
 
 
-def _joined(statements: Iterable[str]) -> str:
-    """Each once, with the imports first."""
-    distinct = dict.fromkeys(statements)
-    imports = [text for text in distinct if text.startswith(("import ", "from "))]
-    return "\n\n\n".join(["\n".join(imports), *(text for text in distinct if text not in imports)])
+def _judged(code: int, output: str, finding: Finding) -> tuple[str, bool]:
+    if code == 0:
+        return "ends without an error", False
+    if code == _WRONG:
+        return "computes wrong values", finding.kind == "miscompile"
+    if code != 1:
+        return f"dies with status {code}", finding.kind in ("backend-crashed", "will-not-run")
+    raised = (line.strip()[:200] for line in _EXCEPTION.findall(output))
+    same = any(line in (finding.detail or "") for line in raised)
+    return "raises the same exception" if same else "raises another exception", same
 
 
-def _failure(now: Situation, finding: Finding) -> tuple[tuple[str, ...], Adapter]:
+def _failure(engine: Engine, now: Situation, finding: Finding) -> Region:
+    """The fewest units that showed the fault, on the target that had it."""
     first = finding.nodes[0]
     for move in now.journey(first):
-        if move.rejection.culprits and move.rejection.reason in finding.message:
+        why = move.rejection
+        if why.culprits and (finding.kind, finding.detail) == (f"backend-{why.cause}", why.detail):
             target = now.plan.targets.get(move.target) or registry.PORTABLE_TARGET
-            return move.rejection.culprits, registry.adapter(target)
-    return finding.nodes, now.part_of[first].region.adapter
+            adapter = registry.adapter(target)
+            return engine.trial(Region(adapter, (), tuple(engine.guards.on(adapter))), why.culprits)
+    return engine.trial(now.part_of[first].region, finding.nodes)

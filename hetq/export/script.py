@@ -1,106 +1,150 @@
-"""A Python file that rebuilds a program without hetq, from its partition and the engine's code."""
+"""The quantized regions as data, and a script that lowers and links them without hetq."""
 
-import ast
-import io
 import json
-import sys
-from collections.abc import Iterator
-from dataclasses import fields
-from importlib.metadata import version
-from pathlib import Path
-from pprint import pformat
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-import torch
-
-from hetq.backends.registry import Adapter
-from hetq.errors import HetqError
+from hetq.export import regions
+from hetq.export.adapters import Spelling, copies, spelling
 from hetq.export.built import Built
-from hetq.export.excerpts import Name, excerpts, own_imports, renamed_module
-from hetq.export.text import templates
-from hetq.lowering.ports import is_exposed
-from hetq.lowering.values import Region
+from hetq.export.text import templates, versions, zipped
+from hetq.graph.model import QParams
+from hetq.ir.program import Program, Ref, Step, map_leaves
+from hetq.lowering.jobs import Lower
+from hetq.lowering.model import FloatModel
+from hetq.lowering.placement import Part
+from hetq.lowering.ports import integer_name, is_exposed, output_names
+from hetq.lowering.scheduler import intact
+from hetq.lowering.snapshot import Snapshot
+from hetq.lowering.splice import splice
+from hetq.lowering.values import Handoff
 
-_ROOTS: tuple[Name, ...] = (
-    ("hetq.export.rebuild", "rebuild"),
-    ("hetq.export.rebuild", "Target"),
-    ("hetq.graph.model", "QParams"),
-    ("hetq.lowering.values", "Handoff"),
-    ("hetq.lowering.values", "Region"),
-)
-_STAND_INS = {"hetq.lowering.cache": "def key_of(*parts):\n    return repr(parts)\n"}
-"""A script caches nothing, so a key need only differ from the others."""
+
+@dataclass(frozen=True)
+class _Saved:
+    pt2: bytes
+    takes: tuple[str, ...]
+    gives: tuple[str, ...]
+    target: Spelling
+
+
+@dataclass(frozen=True)
+class _SaveRegion:
+    lower: Lower
+    timeout: float
+
+    def __call__(self) -> _Saved:
+        region, snapshot = self.lower.region, self.lower.snapshot
+        contents = snapshot.contents()
+        program = regions.with_sizes(regions.quantized(self.lower, contents))
+        gives = output_names(snapshot.model.region(region.units).returned, region.handoff)
+        file = regions.pt2(program, contents)
+        return _Saved(file, tuple(program.inputs), gives, spelling(region.adapter))
+
+
+@dataclass(frozen=True)
+class _SaveSignature:
+    """The model's inputs, and an empty tensor for each output that a region gives."""
+
+    snapshot: Snapshot
+    ends: Mapping[str, QParams]
+    timeout: float
+
+    def __call__(self) -> bytes:
+        from hetq.upstream.private_names import load_trees
+
+        model = self.snapshot.model
+        bare, names = splice(model, (), self.ends), _outputs(model, self.ends)
+        empty = {
+            position: Step(f"output_{position}", "aten.empty.memory_format", ([0],), {}, None)
+            for position, name in enumerate(names)
+            if name
+        }
+        outputs = (Ref(empty[n].name) if n in empty else out for n, out in enumerate(bare.outputs))
+        program = replace(bare, steps=tuple(empty.values()), outputs=tuple(outputs))
+        trees = model.trees and load_trees(model.trees)
+        return regions.pt2(program, self.snapshot.contents(), model.state, model.writes, trees)
 
 
 def script(built: Built, stem: str) -> dict[str, bytes]:
-    parts = built.linked.partition.parts
-    adapters = {part.target: part.region.adapter for part in parts}
-    roots, custom, targets = list(_ROOTS), dict[str, str](), {}
-    for name, adapter in adapters.items():
-        module, _, kind = adapter.source.rpartition(":")
-        if module.startswith("hetq."):
-            roots.append((module, kind))
-            module = renamed_module(module)
-        else:
-            roots += _needs_of(adapter)
-            if module.endswith(".py"):
-                source, module = Path(module).read_text("utf-8"), f"backend_{len(custom)}"
-                custom[module] = source
-        targets[name] = module, kind, adapter.scheme, json.loads(adapter.options)
-    regions = []
-    for part, before in zip(parts, built.confirmed.partition.parts, strict=True):
-        assert before.answer.lowered
-        inside = not is_exposed(before.answer.lowered, part.region.handoff)
-        regions.append((part.target, list(_arguments(part.region)), inside))
-    names = f"{stem}.model.pt2", f"{stem}.samples.pt"
+    engine, parts, ends = built.engine, built.linked.partition.parts, built.linked.ends
+    trims = list(map(_left_to_linker, parts, built.confirmed.partition.parts))
+    timeout = engine.prepared.timeout(list(engine.model.reads))
+    jobs: dict[str, Any] = {
+        engine.key("signature", sorted(ends.items())): _SaveSignature(
+            engine.prepared.snapshot, dict(ends), timeout
+        )
+    }
+    for part, trim in zip(parts, trims, strict=True):
+        region = part.region if trim == Handoff() else replace(part.region, handoff=Handoff())
+        job = engine.job(region)
+        jobs[engine.key("script", region)] = _SaveRegion(job, job.timeout)
+    signature, *saved = intact(engine.scheduler.run(jobs, built.work, "linking"), "exporting")
+
+    layout = _layout(engine.model, ends, parts) | {
+        "regions": list(map(_wiring, parts, saved, trims))
+    }
+    data = {"regions.json": json.dumps(layout, indent=1).encode(), "signature.pt2": signature}
+    data |= {f"{number}.pt2": one.pt2 for number, one in enumerate(saved)}
+    pairs = list(zip(parts, saved, strict=True))
+    if copied := [part.region.adapter for part, one in pairs if one.target.needs_adapter]:
+        data |= copies(list(dict.fromkeys(copied)))
     text = templates.get_template("build.py.jinja").render(
-        repr=repr,
-        versions=", ".join(
-            f"{name} {version(name)}" for name in ("executorch", "torch", "torchao")
-        ),
-        names=names,
-        targets=targets,
-        regions=regions,
-        ends=dict(built.linked.linked.ends) if built.linked.linked else {},
-        has_custom=any(not adapter.source.startswith("hetq.") for adapter in adapters.values()),
-        modules={
-            name: _literal(code) for name, code in (excerpts(roots, _STAND_INS) | custom).items()
-        },
+        versions=versions(),
+        archive=(archive := f"{stem}.regions.zip"),
+        targets={part.target: one.target for part, one in pairs},
+        copied=bool(copied),
     )
-    return {f"{stem}.py": text.encode(), **dict(zip(names, _inputs(built), strict=True))}
+    return {f"{stem}.py": text.encode(), archive: zipped(data)}
 
 
-def _inputs(built: Built) -> Iterator[bytes]:
-    try:
-        torch.export.save(built.model.program, model := io.BytesIO())
-    except Exception as error:
-        raise HetqError(f"torch.export.save cannot write this model: {error}") from error
-    yield model.getvalue()
-    stash = built.engine.samples
-    samples = [
-        tuple(value.clone() if torch.is_tensor(value) else value for value in stash[position])
-        for position in range(stash.count)
-    ]
-    torch.save(samples, file := io.BytesIO())
-    yield file.getvalue()
+def _left_to_linker(linked: Part, confirmed: Part) -> Handoff:
+    """As in a build, q/dq ops outside the delegates are removed only after lowering."""
+    assert confirmed.answer.lowered
+    handoff = linked.region.handoff
+    return handoff if is_exposed(confirmed.answer.lowered, handoff) else Handoff()
 
 
-def _needs_of(adapter: Adapter) -> Iterator[Name]:
-    """What a custom backend's file, or its whole package, imports from hetq."""
-    top = sys.modules[adapter.kind.__module__.partition(".")[0]]
-    files = [file for folder in getattr(top, "__path__", ()) for file in Path(folder).rglob("*.py")]
-    for file in files or [Path(top.__file__ or "")]:
-        yield from own_imports(ast.parse(file.read_bytes()))
+def _wiring(part: Part, saved: _Saved, trim: Handoff) -> dict[str, Any]:
+    return {
+        "target": part.target,
+        "ops": part.region.units,
+        "takes": saved.takes,
+        "gives": saved.gives,
+        "skip_quantize": [tensor for tensor, _ in trim.takes],
+        "skip_dequantize": trim.gives,
+    }
 
 
-def _arguments(region: Region) -> Iterator[str]:
-    for field in fields(region):
-        if field.name != "adapter" and (value := getattr(region, field.name)) != field.default:
-            lead = f"{field.name}="
-            written = pformat(value, width=82 - len(lead), compact=True)
-            yield lead + written.replace("\n", "\n" + " " * (16 + len(lead)))
+def _layout(
+    model: FloatModel, ends: Mapping[str, QParams], parts: Sequence[Part]
+) -> dict[str, Any]:
+    inputs = {integer_name(n) if n in ends else n: v for n, v in model.program.inputs.items()}
+    values = inputs | {name: value for part in parts for name, value in _given(part)}
+    return {
+        "inputs": list(inputs),
+        "state": list(model.state),
+        "outputs": _outputs(model, ends),
+        "channels_last": [n for n, v in values.items() if getattr(v, "channels_last", False)],
+    }
 
 
-def _literal(code: str) -> str:
-    if not code:
-        return '""'
-    return repr(code) if "'''" in code else f"r'''\n{code}'''"
+def _given(part: Part) -> Iterator[tuple[str, Any]]:
+    assert part.answer.lowered
+    edge: Program = part.answer.lowered.edge
+    values = map_leaves(edge.outputs, Ref, lambda ref: edge.values[ref.name])
+    return zip(part.answer.lowered.gives, values, strict=True)
+
+
+def _outputs(model: FloatModel, ends: Mapping[str, QParams]) -> list[str | None]:
+    """The tensor that a region gives for each output. None for an input or a constant."""
+    program, names = model.program, list[str | None]()
+    for position, output in enumerate(program.outputs):
+        if not isinstance(output, Ref) or output.name in program.inputs:
+            names.append(None)
+        elif output.name in ends and position >= len(model.writes):
+            names.append(integer_name(output.name))
+        else:
+            names.append(output.name)
+    return names

@@ -5,6 +5,7 @@ from typing import Any
 
 from executorch.exir import EdgeCompileConfig
 from torch import fx
+from torch.utils import _pytree
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
 
 
@@ -20,3 +21,8 @@ def final_annotation(inputs: Mapping[fx.Node, Any], output: Any) -> Quantization
 
 def schema_of(op: Any) -> Any:
     return op._schema
+
+
+def load_trees(trees: Iterable[str]) -> tuple[Any, ...]:
+    """How a program's inputs and outputs nest, from their serialized form."""
+    return tuple(map(_pytree.treespec_loads, trees))

@@ -1,12 +1,9 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from executorch.exir import to_edge_transform_and_lower
 from executorch.exir._serialize._program import deserialize_pte_binary
 from support import TARGETS, Net, cnn, kinds, samples, sqnr, stock_quantized, transformer
-from test_exports import WITHOUT_HETQ
+from test_exports import run_script
 from torch import nn
 from torch.nn import functional
 
@@ -174,11 +171,7 @@ def test_the_etrecord_ties_each_kernel_to_its_op(mixed, tmp_path):
 
 @pytest.mark.extras
 def test_the_script_rebuilds_the_kernels_without_hetq(mixed, tmp_path):
-    for name, content in mixed.export("script", "build").items():
-        (tmp_path / name).write_bytes(content)
-    command = [sys.executable, "-c", WITHOUT_HETQ, "build.py"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]
+    assert instructions(run_script(mixed, tmp_path)) == instructions(mixed.verify().pte)
     assert (tmp_path / "build.pte").read_bytes() == mixed.verify().pte
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import subprocess
 import sys
 
@@ -14,12 +15,8 @@ from typer.testing import CliRunner
 
 import hetq
 from hetq.analysis.comparison import compare
-from hetq.backends.xnnpack import Xnnpack
 from hetq.cli.commands import app
-from hetq.export.rebuild import Target, rebuild
 from hetq.export.tables import placement_csv, qparams_csv
-from hetq.graph.model import QParams
-from hetq.lowering.values import Handoff, Region
 
 MODULE = "=cmd|'a\"\n<script>"
 TARGET = "=1+1 '''\"\n</script>"
@@ -53,28 +50,22 @@ def project():
         yield project
 
 
-def test_the_script_rebuilds_the_same_bytes_where_hetq_cannot_be_imported(project, tmp_path):
+def run_script(project, folder, hidden=WITHOUT_HETQ):
+    """The bytes that the exported script builds."""
+    for name, content in project.export("script", "build").items():
+        (folder / name).write_bytes(content)
+    command = [sys.executable, "-c", hidden, "build.py"]
+    run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert not run.returncode, run.stderr[-3000:]
+    return (folder / "build.pte").read_bytes()
+
+
+def test_a_short_script_rebuilds_the_same_bytes_where_hetq_cannot_be_imported(project, tmp_path):
     result = project.verify()
     assert {delegate.target for delegate in result.delegates} == {"cpu", "npu", TARGET}
-    for name, content in project.export("script", "build").items():
-        (tmp_path / name).write_bytes(content)
-    command = [sys.executable, "-c", WITHOUT_HETQ, "build.py"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]
-    assert (tmp_path / "build.pte").read_bytes() == result.pte
-
-
-def test_a_rebuild_refuses_a_hand_off_whose_scale_has_moved():
-    example = (torch.randn(1, 4),)
-    program = torch.export.export(nn.Sequential(nn.Linear(4, 4)).eval(), example)
-    region = Region(Target(Xnnpack, "int8", {}), ("linear",), handoff=Handoff(gives=("linear",)))
-    with pytest.raises(RuntimeError, match="linear now calibrates to"):
-        rebuild(
-            program,
-            [example],
-            [(region, True)],
-            {"linear": QParams("int8", (9.0,), (0,), -128, 127)},
-        )
+    assert run_script(project, tmp_path) == result.pte
+    text = (tmp_path / "build.py").read_text()
+    assert len(text.splitlines()) <= 300 and not re.search(r"\b(exec|eval)\b|import hetq", text)
 
 
 def test_executorch_reads_the_etrecord_and_its_handles_lead_to_the_ops(project, tmp_path):

@@ -1,0 +1,40 @@
+"""Regions as `.pt2` files, for a script or a reproducer. These run in a worker."""
+
+import io
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from hetq.ir.materialize import Materializer
+from hetq.ir.program import Program, leaves
+from hetq.ir.tensors import Contents
+from hetq.lowering.jobs import Lower
+from hetq.lowering.ports import with_handoff
+
+
+def quantized(job: Lower, contents: Contents) -> Program:
+    """What the job shows its partitioner. A lowering keeps only the form that is simulated."""
+    from hetq.lowering.compile import quantize_region
+
+    source = job.snapshot.model.region(job.region.units)
+    program, _ = quantize_region(job, source, contents, job.region.adapter.create())
+    return with_handoff(program, source.returned, job.region.handoff)
+
+
+def with_sizes(program: Program) -> Program:
+    """A `.pt2` keeps a size's example only if some input has just that size, and not a multiple.
+
+    So each other size becomes an input at the end, which nothing reads.
+    """
+    values = leaves(list(program.inputs.values()))
+    sizes = {size for value in values for size in getattr(value, "shape", [value])}
+    symbols = {symbol for size in sizes for symbol in getattr(size, "free_symbols", ())}
+    lacking = sorted(symbols - sizes, key=str)
+    return replace(program, inputs={**program.inputs, **{f"size_{s}": s for s in lacking}})
+
+
+def pt2(program: Program, contents: Contents, *signature: Any) -> bytes:
+    """`signature` is as for `Materializer.exported`."""
+    torch.export.save(Materializer(program, contents).exported(*signature), file := io.BytesIO())
+    return file.getvalue()
