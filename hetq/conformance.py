@@ -150,7 +150,8 @@ def _compiled(adapter: Adapter, result: Result) -> Check:
     kind, scheme = adapter.kind, adapter.scheme
     # A failure that hetq worked around, by moving the op, is still the adapter's.
     for finding in result.findings:
-        if finding.reproducible and finding.kind not in ("miscompile", "will-not-run"):
+        ran = finding.kind in ("miscompile", "will-not-run")
+        if (finding.reproducible and not ran) or finding.kind == "hetq-fault":
             return Check("compile", "failed", f"{finding.message} {finding.detail or ''}", scheme)
     taken = sum(node.actual == _TARGET for node in result.nodes.values())
     if kind.name != PORTABLE and not (taken and result.delegates):

@@ -6,10 +6,10 @@ import re
 import subprocess
 import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
@@ -24,8 +24,9 @@ from hetq.ir import ops
 from hetq.ir.program import Program
 from hetq.lowering.engine import Engine
 from hetq.lowering.jobs import Lower
+from hetq.lowering.samples import Samples
 from hetq.lowering.scheduler import Work, intact
-from hetq.lowering.snapshot import Stash, float_values
+from hetq.lowering.snapshot import float_values
 from hetq.lowering.values import Region
 from hetq.lowering.workers import WorkerLost
 from hetq.result import Finding
@@ -33,6 +34,9 @@ from hetq.result import Finding
 _SAMPLES = 4
 _WRONG = 4
 """The script's exit code for wrong values. Python gives 1 for an exception."""
+_FOUND_BY_RUNNING = ("miscompile", "will-not-run")
+"""The kinds of finding whose ops are still on the target that has the fault."""
+_MAY_DIE = ("backend-crashed", "delegate-failed", "will-not-run")
 _STARTING_SECONDS = 45
 _EXCEPTION = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)\w*(?:: .+)?)$", re.MULTILINE)
 
@@ -42,7 +46,7 @@ class _Save:
     """A job. Without `quantize` the ops stay in float, and the script quantizes them."""
 
     lower: Lower
-    samples: Stash
+    samples: Samples
     quantize: bool
     timeout: float
 
@@ -58,19 +62,27 @@ class _Save:
                 return None
         program = regions.with_sizes(program)
         sizes = [program.size(v) for name, v in program.inputs.items() if name not in source.inputs]
-        calls = (self.samples[position] for position in range(self.samples.count))
-        inputs = islice(float_values(model, contents, list(source.inputs), calls), _SAMPLES)
-        samples = [(*(v.clone() if torch.is_tensor(v) else v for v in s), *sizes) for s in inputs]
+        samples = [(*inputs, *sizes) for inputs in self._inputs(source)]
         torch.save(samples, saved := io.BytesIO())
         files = {"model.pt2": regions.pt2(program, contents), "samples.pt": saved.getvalue()}
         return files | _script(region.adapter, program, not self.quantize)
+
+    def _inputs(self, region: Program) -> Iterator[list[Any]]:
+        """Those of the first call of each extreme, where a fault may hide, and of the first few."""
+        snapshot, samples = self.lower.snapshot, self.samples
+        chosen = [0, *samples.one_of_each, *range(1, _SAMPLES)][:_SAMPLES]
+        calls = (samples[position] for position in samples.order[: max(chosen) + 1])
+        values = float_values(snapshot.model, snapshot.contents(), list(region.inputs), calls)
+        for call, inputs in enumerate(values):
+            if call in chosen:
+                yield [value.clone() if torch.is_tensor(value) else value for value in inputs]
 
 
 def reproducer(engine: Engine, now: Situation, finding: Finding, work: Work) -> bytes:
     if not finding.reproducible:
         raise InputError("This finding is not a backend's failure, so it has no reproducer.")
     job = engine.job(_failure(engine, now, finding))
-    files = files_for(engine, job, work)
+    files = _files(engine, job, work)
     outcome, output = _try(files, finding, job.timeout + _STARTING_SECONDS)
     paragraphs = (
         finding.message,
@@ -83,7 +95,7 @@ def reproducer(engine: Engine, now: Situation, finding: Finding, work: Work) -> 
     return zipped(files | {"README.txt": "\n\n".join(filter(None, paragraphs)).encode()})
 
 
-def files_for(engine: Engine, job: Lower, work: Work) -> dict[str, bytes]:
+def _files(engine: Engine, job: Lower, work: Work) -> dict[str, bytes]:
     """The job's region, quantized if its quantizer gets that far, with the script."""
 
     def save(quantize: bool) -> dict[str, bytes] | WorkerLost | None:
@@ -139,7 +151,7 @@ def _judged(code: int, output: str, finding: Finding) -> tuple[str, bool]:
     if code == _WRONG:
         return "computes wrong values", finding.kind == "miscompile"
     if code != 1:
-        return f"dies with status {code}", finding.kind in ("backend-crashed", "will-not-run")
+        return f"dies with status {code}", finding.kind in _MAY_DIE
     raised = (line.strip()[:200] for line in _EXCEPTION.findall(output))
     same = any(line in (finding.detail or "") for line in raised)
     return "raises the same exception" if same else "raises another exception", same
@@ -150,7 +162,7 @@ def _failure(engine: Engine, now: Situation, finding: Finding) -> Region:
     first = finding.nodes[0]
     for move in now.journey(first):
         why = move.rejection
-        if why.culprits and (finding.kind, finding.detail) == (f"backend-{why.cause}", why.detail):
+        if why.culprits and finding.kind not in _FOUND_BY_RUNNING and finding.detail == why.detail:
             target = now.plan.targets.get(move.target) or registry.PORTABLE_TARGET
             adapter = registry.adapter(target)
             return engine.trial(Region(adapter, (), tuple(engine.guards.on(adapter))), why.culprits)
