@@ -58,6 +58,8 @@ def _misdeclared(name: str, kind: type[Backend]) -> Iterator[str]:
         yield f"Its entry point is named {name!r}, but its name is {kind.name!r}."
     if unknown := sorted(set(kind.activations) - set(kind.schemes)):
         yield f"activations names {', '.join(unknown)}, which is not among its schemes."
+    if isinstance(kind.packages, str):
+        yield "packages must be a list of names, and not one string."
     if not issubclass(kind.Options, BackendOptions):
         yield "Options must be a subclass of BackendOptions, or misspelt options are ignored."
     if kind.runs_on not in ("runtime", "reference", None):
@@ -148,7 +150,8 @@ def _compiled(adapter: Adapter, result: Result) -> Check:
     kind, scheme = adapter.kind, adapter.scheme
     # A failure that hetq worked around, by moving the op, is still the adapter's.
     for finding in result.findings:
-        if finding.reproducible and finding.kind not in ("miscompile", "will-not-run"):
+        ran = finding.kind in ("miscompile", "will-not-run")
+        if (finding.reproducible and not ran) or finding.kind == "hetq-fault":
             return Check("compile", "failed", f"{finding.message} {finding.detail or ''}", scheme)
     taken = sum(node.actual == _TARGET for node in result.nodes.values())
     if kind.name != PORTABLE and not (taken and result.delegates):
@@ -167,10 +170,10 @@ def _quantized(adapter: Adapter, result: Result) -> Check:
         grid for node in nodes for grid in (node.qparams, *node.input_qparams.values()) if grid
     ]
     static = {node.qparams.dtype for node in nodes if node.qparams and not node.qparams.dynamic}
-    declared = adapter.kind.activations.get(scheme)
+    declared = adapter.numerics.static_type
     if static != ({declared} if declared else set()):
         found = " and ".join(sorted(static)) or "not statically quantized"
-        fault = f"Activations are {found}, but activations.get({scheme!r}) is {declared!r}."
+        fault = f"Activations are {found}, but the scheme {scheme!r} declares {declared!r}."
         return Check("quantize", "failed", fault, scheme)
     if not grids:
         return Check("quantize", "skipped", "It makes no integers.", scheme)
