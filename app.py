@@ -4,8 +4,8 @@ import sys
 
 import streamlit as st
 
-from hetq.ui.application import app_parts, parse_sources
-from hetq.ui.workbench import configure, navigate
+from hetq.ui.server.application import app_parts, parse_sources
+from hetq.ui.server.workbench import configure, navigate
 
 configure()
 app = st.App(navigate, **app_parts(parse_sources(sys.argv[1:])))

@@ -21,9 +21,9 @@ from playwright.sync_api import Page
 import hetq
 from hetq.graph import layout
 from hetq.graph.model import Graph
-from hetq.ui.overlays import Overlay
-from hetq.ui.pane import Pane
-from hetq.ui.views import aten_view
+from hetq.ui.canvas.overlays import Overlay
+from hetq.ui.canvas.pane import Pane
+from hetq.ui.canvas.views import aten_view
 
 ROOM = (1560, 820)
 # Milliseconds from the next release of the mouse to the end of the frame that shows its outcome.

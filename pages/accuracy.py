@@ -1,5 +1,5 @@
 """How close the program is to the float model, and where the difference arises."""
 
-from hetq.ui.workbench import show
+from hetq.ui.server.workbench import show
 
 show("accuracy", overlay="added", dock=460)

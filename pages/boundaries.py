@@ -1,5 +1,5 @@
 """The tensors that pass between regions, and their hand-offs."""
 
-from hetq.ui.workbench import show
+from hetq.ui.server.workbench import show
 
 show("boundaries", overlay="actual", dock=600)

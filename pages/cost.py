@@ -1,5 +1,5 @@
 """Where an inference's time goes, on this host and on the device."""
 
-from hetq.ui.workbench import show
+from hetq.ui.server.workbench import show
 
 show("cost", overlay="host_time", dock=480)

@@ -1,5 +1,5 @@
 """The findings, worst first, with their fixes."""
 
-from hetq.ui.workbench import show
+from hetq.ui.server.workbench import show
 
 show("debug", overlay="actual", dock=440)

@@ -1,5 +1,5 @@
 """The graph, with an inspector for what is selected."""
 
-from hetq.ui.workbench import show
+from hetq.ui.server.workbench import show
 
 show("explorer", overlay="actual", dock=312)

@@ -1,5 +1,5 @@
 """The plan as text, its variants and its exports."""
 
-from hetq.ui.workbench import show
+from hetq.ui.server.workbench import show
 
 show("plan", overlay="actual", dock=500)

@@ -14,14 +14,14 @@ from hetq.graph.outline import Outline
 from hetq.resources import resource
 from hetq.result import Result
 from hetq.saving import Sources
-from hetq.ui.markup import render
-from hetq.ui.overlays import OVERLAYS, Facts
-from hetq.ui.paint import Painter
-from hetq.ui.panels import PANELS
-from hetq.ui.scene import describe
-from hetq.ui.studio import ERRORS, VERIFY, Snapshot, Studio
-from hetq.ui.tab import Tab
-from hetq.ui.views import View, aten_view
+from hetq.ui.canvas.overlays import OVERLAYS, Facts
+from hetq.ui.canvas.paint import Painter
+from hetq.ui.canvas.scene import describe
+from hetq.ui.canvas.views import View, aten_view
+from hetq.ui.panels.markup import render
+from hetq.ui.panels.pages import PANELS
+from hetq.ui.session.studio import ERRORS, VERIFY, Snapshot, Studio
+from hetq.ui.session.tab import Tab
 
 if TYPE_CHECKING:
     from hetq.project import Project

@@ -2,12 +2,13 @@
 
 import math
 
-from hetq.ui import charts, text
-from hetq.ui.charts import Bar
-from hetq.ui.markup import render
-from hetq.ui.overlays import RAMP, sqnr_class
-from hetq.ui.studio import ERRORS
-from hetq.ui.tab import Tab
+from hetq.ui import text
+from hetq.ui.canvas.overlays import RAMP, sqnr_class
+from hetq.ui.panels import charts
+from hetq.ui.panels.charts import Bar
+from hetq.ui.panels.markup import render
+from hetq.ui.session.studio import ERRORS
+from hetq.ui.session.tab import Tab
 
 _WORST = 8
 

@@ -1,10 +1,10 @@
 """The search's goal, what it found, and each block's sensitivity."""
 
 from hetq.plan import Plan
-from hetq.ui import cost_charts
-from hetq.ui.markup import render
-from hetq.ui.overlays import target_colours
-from hetq.ui.tab import Tab
+from hetq.ui.canvas.overlays import target_colours
+from hetq.ui.panels import cost_charts
+from hetq.ui.panels.markup import render
+from hetq.ui.session.tab import Tab
 
 _STAGES = {
     "calibrating": "Calibrating",

@@ -1,8 +1,8 @@
 """Every tensor that passes between regions, and how it is handed off."""
 
-from hetq.ui.markup import render
-from hetq.ui.overlays import target_colours
-from hetq.ui.tab import Tab
+from hetq.ui.canvas.overlays import target_colours
+from hetq.ui.panels.markup import render
+from hetq.ui.session.tab import Tab
 
 _MOST = 200
 

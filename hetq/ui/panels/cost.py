@@ -1,10 +1,10 @@
 """An inference's time, by region and by boundary, on each clock."""
 
 from hetq.costs import CLOCKS, total
-from hetq.ui import cost_charts
-from hetq.ui.markup import render
-from hetq.ui.overlays import target_colours
-from hetq.ui.tab import Tab
+from hetq.ui.canvas.overlays import target_colours
+from hetq.ui.panels import cost_charts
+from hetq.ui.panels.markup import render
+from hetq.ui.session.tab import Tab
 
 _ROWS = 12
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 from hetq.result import Result
 from hetq.ui import text
-from hetq.ui.markup import render
-from hetq.ui.studio import finding_key
-from hetq.ui.tab import Tab
+from hetq.ui.panels.markup import render
+from hetq.ui.session.studio import finding_key
+from hetq.ui.session.tab import Tab
 
 _MOST_FINDINGS = 200
 _MEASURES: Mapping[str, Callable[[Result], str | None]] = {

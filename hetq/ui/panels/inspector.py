@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hetq.graph.model import Graph, Node, QParams, Tensor
-from hetq.ui import charts, text
-from hetq.ui.markup import render
-from hetq.ui.overlays import target_colours
-from hetq.ui.tab import Tab
-from hetq.ui.tally import Tally
+from hetq.ui import text
+from hetq.ui.canvas.overlays import target_colours
+from hetq.ui.panels import charts
+from hetq.ui.panels.markup import render
+from hetq.ui.session.tab import Tab
+from hetq.ui.session.totals import Totals
 
 
 class Operand(NamedTuple):
@@ -33,16 +34,16 @@ def inspector(tab: Tab) -> str:
         node = tab.focus or graph.nodes[next(iter(tab.selection))]
         return render("panels/node", charts=charts, **common, **_node(tab, graph, node))
     selected = [graph.nodes[name] for name in tab.selected_ops]
-    tally = Tally(selected, tab.result) if tab.selection else tab.tally
+    totals = Totals(selected, tab.result) if tab.selection else tab.totals
     return render(
         "panels/ops",
-        ops=tally.ops,
+        ops=totals.ops,
         rescales=tab.rescales(tab.selection) if _is_about_delegates(tab) else [],
-        macs=tally.macs,
-        weights=tally.weights,
-        targets=tally.targets.most_common(),
+        macs=totals.macs,
+        weights=totals.weights,
+        targets=totals.targets.most_common(),
         operators=Counter(text.op_name(node.op) for node in selected).most_common(6),
-        reasons=group_reasons(graph, tally.moved),
+        reasons=group_reasons(graph, totals.moved),
         **common,
     )
 

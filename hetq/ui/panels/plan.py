@@ -4,9 +4,9 @@ import xxhash
 
 from hetq.analysis.comparison import compare
 from hetq.plan.diff import differences
-from hetq.ui.markup import render
-from hetq.ui.overlays import target_colours
-from hetq.ui.tab import Tab
+from hetq.ui.canvas.overlays import target_colours
+from hetq.ui.panels.markup import render
+from hetq.ui.session.tab import Tab
 
 
 def plan(tab: Tab) -> str:

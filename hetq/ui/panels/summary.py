@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from hetq.graph.model import Graph, Node
 from hetq.result import Placement, Result
-from hetq.ui import charts, text
-from hetq.ui.charts import Bar
-from hetq.ui.markup import render
-from hetq.ui.overlays import target_colours, weight_bytes
-from hetq.ui.tab import Tab
+from hetq.ui import text
+from hetq.ui.canvas.overlays import target_colours, weight_bytes
+from hetq.ui.panels import charts
+from hetq.ui.panels.charts import Bar
+from hetq.ui.panels.markup import render
+from hetq.ui.session.tab import Tab
 
 _PAGE = 50
 _MOST_BARS = 24

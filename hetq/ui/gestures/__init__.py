@@ -11,11 +11,13 @@ from hetq.graph import selection
 from hetq.graph.layout import Point
 from hetq.graph.model import Stage
 from hetq.plan import Plan
-from hetq.ui import forms, planning, text, weighing
-from hetq.ui.overlays import OVERLAYS
-from hetq.ui.panels import COLUMNS, PANELS
-from hetq.ui.tab import LEAST_ZOOM, Dialog, Tab, TableOrder
-from hetq.ui.views import STAGES, aten_view
+from hetq.ui import text
+from hetq.ui.canvas.overlays import OVERLAYS
+from hetq.ui.canvas.views import STAGES, aten_view
+from hetq.ui.gestures import costing, forms, planning
+from hetq.ui.panels.pages import PANELS
+from hetq.ui.panels.summary import COLUMNS
+from hetq.ui.session.tab import LEAST_ZOOM, Dialog, Tab, TableOrder
 
 Handler = TypeVar("Handler", bound=Callable[..., None])
 Pixels = Annotated[float, Field(ge=1, le=1e5)]
@@ -50,7 +52,7 @@ for _form in (
     forms.save_target,
     forms.remove_target,
     *planning.GESTURES,
-    *weighing.GESTURES,
+    *costing.GESTURES,
 ):
     gesture(_form)
 

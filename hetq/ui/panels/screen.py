@@ -10,14 +10,15 @@ from hetq.backends.registry import adapters
 from hetq.errors import InputError
 from hetq.graph.model import Graph
 from hetq.graph.selection import search
-from hetq.ui.keys import KEYMAP
-from hetq.ui.markup import render
-from hetq.ui.overlays import OVERLAYS, Facts, target_colours
-from hetq.ui.pane import Pane
-from hetq.ui.panels import PANELS, group_reasons
-from hetq.ui.studio import ERRORS
-from hetq.ui.tab import Tab
-from hetq.ui.views import STAGES
+from hetq.ui.canvas.overlays import OVERLAYS, Facts, target_colours
+from hetq.ui.canvas.pane import Pane
+from hetq.ui.canvas.views import STAGES
+from hetq.ui.panels.inspector import group_reasons
+from hetq.ui.panels.keys import KEYMAP
+from hetq.ui.panels.markup import render
+from hetq.ui.panels.pages import PANELS
+from hetq.ui.session.studio import ERRORS
+from hetq.ui.session.tab import Tab
 
 Tables = dict[str, Mapping[str, Any]]
 
@@ -74,7 +75,7 @@ def main_tables(tab: Tab) -> Tables:
         problem=problem,
         legend={label: c for label, c in overlay.legend.items() if label in used or overlay.ranked},
         measuring=not used and _awaited(tab),
-        moved=list(tab.tally.moved),
+        moved=list(tab.totals.moved),
         **common,
     )
     if now.sketch:
@@ -84,7 +85,7 @@ def main_tables(tab: Tab) -> Tables:
         "tray",
         simulated={n for n, a in adapters(now.plan).items() if not a.kind.deployable},
         colours=target_colours(now.plan),
-        counts=tab.tally.targets,
+        counts=tab.totals.targets,
         total=len(now.graph.ops),
         dragged=len(tab.selected_ops) if tab.dragging else 0,
         reasons=group_reasons(now.graph, preview.rejected) if preview else [],

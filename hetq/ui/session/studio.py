@@ -17,7 +17,7 @@ from hetq.inputs.sketch import Sketch, sketch_model
 from hetq.plan import Plan
 from hetq.result import Finding, Progress, Result
 from hetq.saving import Keeper, Sources
-from hetq.ui.searcher import Searcher
+from hetq.ui.session.searcher import Searcher
 
 if TYPE_CHECKING:
     from hetq.project import Project

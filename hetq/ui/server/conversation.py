@@ -11,9 +11,9 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from hetq.ui.gestures import perform
-from hetq.ui.screen import Tables, dock_tables, main_tables
-from hetq.ui.studio import Studio, explain
-from hetq.ui.tab import Tab
+from hetq.ui.panels.screen import Tables, dock_tables, main_tables
+from hetq.ui.session.studio import Studio, explain
+from hetq.ui.session.tab import Tab
 
 
 class Conversation:

@@ -7,11 +7,11 @@ from functools import cached_property
 
 from hetq.graph.model import Node
 from hetq.result import Placement, Result
-from hetq.ui.overlays import weight_bytes
+from hetq.ui.canvas.overlays import weight_bytes
 
 
 @dataclass(frozen=True, eq=False)
-class Tally:
+class Totals:
     ops: Sequence[Node]
     result: Result | None
 

@@ -11,8 +11,8 @@ import plotly.graph_objects as go
 from hetq.costs import Clock, Span, duration, unit_of
 from hetq.proposal import Candidate, Proposal, Sensitivity
 from hetq.ui import text
-from hetq.ui.charts import figure
-from hetq.ui.overlays import GREY, PALETTE, RAMP
+from hetq.ui.canvas.overlays import GREY, PALETTE, RAMP
+from hetq.ui.panels.charts import figure
 
 _EXACT_DB = 100
 """From here up a plan is as good as float, and is drawn just above the others."""

@@ -8,11 +8,11 @@ from hetq.costs import Costs
 from hetq.graph.model import Node, Stage
 from hetq.plan import Plan
 from hetq.result import NodeError, Preview, Rescale, Result
-from hetq.ui.overlays import OVERLAYS, Facts, Overlay
-from hetq.ui.pane import Pane
-from hetq.ui.studio import ERRORS, Studio, explain
-from hetq.ui.tally import Tally
-from hetq.ui.views import View, aten_view, lowered_view
+from hetq.ui.canvas.overlays import OVERLAYS, Facts, Overlay
+from hetq.ui.canvas.pane import Pane
+from hetq.ui.canvas.views import View, aten_view, lowered_view
+from hetq.ui.session.studio import ERRORS, Studio, explain
+from hetq.ui.session.totals import Totals
 
 LEAST_ZOOM = {"overview": 0.6, "all": 0.15, "none": 0.15}
 """For each depth, the zoom below which a part of the graph says more than the whole."""
@@ -78,7 +78,7 @@ class Tab:
         self.plan_error: tuple[int, str] | None = None
         """Why the typed plan was refused, and under which revision."""
         self.trace: Trace | None = None
-        self._tally = Tally((), None)
+        self._totals = Totals((), None)
         self._told: set[str] = set()
         self._overlay: tuple[tuple[object, ...], Overlay] | None = None
 
@@ -124,11 +124,11 @@ class Tab:
         return [node.name for node in self.now.graph.ops if node.name in self.selection]
 
     @property
-    def tally(self) -> Tally:
+    def totals(self) -> Totals:
         """Of the whole model."""
-        if self._tally.ops is not self.now.graph.ops or self._tally.result is not self.result:
-            self._tally = Tally(self.now.graph.ops, self.result)
-        return self._tally
+        if self._totals.ops is not self.now.graph.ops or self._totals.result is not self.result:
+            self._totals = Totals(self.now.graph.ops, self.result)
+        return self._totals
 
     @property
     def variant(self) -> Plan | None:

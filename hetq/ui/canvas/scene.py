@@ -10,7 +10,7 @@ from hetq.graph.hierarchy import CONSTANTS, Item
 from hetq.graph.layout import Box
 from hetq.graph.outline import Frame
 from hetq.ui import text
-from hetq.ui.views import View
+from hetq.ui.canvas.views import View
 
 _LETTER = 7.2
 """The mean width of a title's letter. The canvas cuts what is still too long."""

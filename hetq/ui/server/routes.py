@@ -25,10 +25,10 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from hetq.errors import HetqError, InputError
 from hetq.export.tables import placement_csv, qparams_csv
 from hetq.resources import resource
-from hetq.ui.conversation import Conversation
-from hetq.ui.front_page import front_page
 from hetq.ui.offline import offline_report
-from hetq.ui.studio import Snapshot, Studio
+from hetq.ui.server.conversation import Conversation
+from hetq.ui.server.front_page import front_page
+from hetq.ui.session.studio import Snapshot, Studio
 
 _ASSETS = {"js/*.js": "text/javascript", "css/*.css": "text/css", "icon.svg": "image/svg+xml"}
 

@@ -7,8 +7,8 @@ from typing import Any
 from hetq.graph.hierarchy import Item
 from hetq.result import Boundary, Result
 from hetq.ui import text
-from hetq.ui.overlays import Overlay
-from hetq.ui.views import View
+from hetq.ui.canvas.overlays import Overlay
+from hetq.ui.canvas.views import View
 
 
 @lru_cache(maxsize=1024)

@@ -6,8 +6,8 @@ from hetq.plan.pins import with_pins
 from hetq.plan.rules import requested_targets, with_handoff
 from hetq.plan.schema import HandoffMode
 from hetq.saving import Keeper, PlanFileChanged
-from hetq.ui.forms import errors_in_dialog, typed_path
-from hetq.ui.tab import Dialog, Tab
+from hetq.ui.gestures.forms import errors_in_dialog, typed_path
+from hetq.ui.session.tab import Dialog, Tab
 
 
 def show_boundary(tab: Tab, tensor: str, reveal: bool = False) -> None:

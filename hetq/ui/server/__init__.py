@@ -40,8 +40,8 @@ def serve(
         import uvicorn
 
         from hetq.saving import Sources
-        from hetq.ui.application import standalone
-        from hetq.ui.studio import DEMO
+        from hetq.ui.server.application import standalone
+        from hetq.ui.session.studio import DEMO
 
         app = standalone(Sources(model or DEMO, data, plan, eval_data), token)
         options = uvicorn.Config(

@@ -7,7 +7,7 @@ from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
 from hetq.ui import text
-from hetq.ui.keys import GROWTHS, SHORTCUTS
+from hetq.ui.panels.keys import GROWTHS, SHORTCUTS
 
 
 def _do(name: str, /, **arguments: Any) -> Markup:

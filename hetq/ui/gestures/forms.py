@@ -12,7 +12,7 @@ from hetq.errors import InputError
 from hetq.inputs import runs_code
 from hetq.plan import Plan, Require, Target, load_plan
 from hetq.saving import Sources, is_uploaded, recent
-from hetq.ui.tab import Dialog, Tab
+from hetq.ui.session.tab import Dialog, Tab
 
 _OPTION = "option:"
 

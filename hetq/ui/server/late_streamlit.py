@@ -32,7 +32,7 @@ def _make_app() -> "st.App":
     import streamlit as st
     from streamlit.logger import set_log_level
 
-    from hetq.ui.workbench import configure, navigate
+    from hetq.ui.server.workbench import configure, navigate
 
     configure({"server.headless": True, "logger.level": "warning"})
     # Streamlit has put uvicorn's loggers at its own level, at which they print every request.

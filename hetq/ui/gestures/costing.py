@@ -4,8 +4,8 @@ from hetq.errors import InputError
 from hetq.plan import load_plan
 from hetq.plan.pins import with_pins
 from hetq.proposal import Goal
-from hetq.ui.forms import typed_numbers, typed_path
-from hetq.ui.tab import Tab, Trace
+from hetq.ui.gestures.forms import typed_numbers, typed_path
+from hetq.ui.session.tab import Tab, Trace
 
 
 def save_device(tab: Tab, fields: dict[str, str]) -> None:

@@ -14,11 +14,11 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 
 from hetq.saving import UPLOADS, Sources
-from hetq.ui.guard import SameOriginOnly
-from hetq.ui.late_streamlit import LateStreamlit
-from hetq.ui.markup import compile_first_screen
-from hetq.ui.routes import routes
-from hetq.ui.studio import DEMO, Studio
+from hetq.ui.panels.markup import compile_first_screen
+from hetq.ui.server.guard import SameOriginOnly
+from hetq.ui.server.late_streamlit import LateStreamlit
+from hetq.ui.server.routes import routes
+from hetq.ui.session.studio import DEMO, Studio
 
 
 def standalone(sources: Sources, token: str | None) -> Starlette:

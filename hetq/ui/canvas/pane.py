@@ -11,10 +11,10 @@ from hetq.graph.layout import Point
 from hetq.graph.model import Stage
 from hetq.graph.outline import Frame, Outline, Rect
 from hetq.result import Result
-from hetq.ui.overlays import Overlay
-from hetq.ui.paint import Painter
-from hetq.ui.scene import describe, measure
-from hetq.ui.views import View
+from hetq.ui.canvas.overlays import Overlay
+from hetq.ui.canvas.paint import Painter
+from hetq.ui.canvas.scene import describe, measure
+from hetq.ui.canvas.views import View
 
 _MOST_TO_REVEAL = 40
 """A larger selection is shown by the closed groups that hold it."""

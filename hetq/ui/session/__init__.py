@@ -1,0 +1,1 @@
+"""What is open, shared by all tabs, and what each tab is looking at."""
