@@ -4,12 +4,14 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Executor
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
 
+from hetq.advice import Adviser
 from hetq.analysis.situation import Situation
 from hetq.analysis.verify import simulate
 from hetq.analysis.views import view
@@ -19,6 +21,7 @@ from hetq.errors import HetqError, InputError
 from hetq.export.reproducer import reproducer
 from hetq.files import check_output, write_output
 from hetq.graph.model import Graph, Stage
+from hetq.history import Datasets, Timeline, Version
 from hetq.inputs import DataSource, Model, ModelSource, load_model
 from hetq.inputs.metrics import Metric, MetricSource, load_metric
 from hetq.ir.describe import describe
@@ -90,11 +93,11 @@ class Project:
         self._subject = Subject(model, executor, metric)
         self.graph: Graph = describe(self._subject.source.program)
         self._editing = threading.RLock()
-        self._past: list[Plan] = []
-        self._future: list[Plan] = []
-        self._shown: Situation | None = None
-        requested = validated(plan, self.graph)
-        self._now = Revision(self.graph, plan, requested, Workload(self._subject, data, eval_data))
+        self._shown: tuple[Revision, Situation] | None = None
+        requested, datasets = validated(plan, self.graph), self.read_data(data, eval_data)
+        self._timeline = Timeline((), Version(plan, datasets), ())
+        self._now = Revision(self.graph, plan, requested, _working_copy(datasets))
+        self._adviser = Adviser(self._now, {})
 
     def __enter__(self) -> Self:
         return self
@@ -123,37 +126,69 @@ class Project:
 
     @property
     def can_undo(self) -> bool:
-        return bool(self._past)
+        return bool(self._timeline.past)
 
     @property
     def can_redo(self) -> bool:
-        return bool(self._future)
+        return bool(self._timeline.future)
 
     @property
     def history(self) -> tuple[tuple[Plan, ...], tuple[Plan, ...]]:
         """The plans that `undo` and `redo` lead to, the nearest last."""
-        with self._editing:
-            return tuple(self._past), tuple(self._future)
+        past, _, future = self._timeline
+        return tuple(each.plan for each in past), tuple(each.plan for each in future)
+
+    @property
+    def timeline(self) -> Timeline:
+        """The history with the data of each step."""
+        return self._timeline
 
     def restore(self, past: Iterable[Plan], plan: Plan, future: Iterable[Plan]) -> None:
+        """Replaces the history with these plans, all on the data in force."""
+
+        def versions(plans: Iterable[Plan]) -> tuple[Version, ...]:
+            return tuple(Version(each, self._timeline.present.datasets) for each in plans)
+
         with self._editing:
-            self._switch(plan)
-            self._past, self._future = list(past), list(future)
+            self.adopt(Timeline(versions(past), *versions([plan]), versions(future)))
+
+    def adopt(self, timeline: Timeline) -> None:
+        """Every change of the project ends here. All that can be refused comes first."""
+        with self._editing:
+            present, earlier = timeline.present, self._now.workload
+            requested = validated(present.plan, self.graph)
+            if not (datasets := present.datasets).read:
+                datasets = self.read_data(datasets.data, datasets.eval_data)
+                timeline = _with_read(timeline, datasets)
+            same_data = datasets is self._timeline.present.datasets
+            workload = earlier if same_data else _working_copy(datasets)
+            self._timeline = timeline
+            self._now = Revision(self.graph, present.plan, requested, workload)
+            self._adviser = Adviser(self._now, present.before_fix)
+        if not same_data:
+            earlier.retire()
+        elif engine := workload.started:
+            engine.scheduler.wake()
+
+    def read_data(self, data: DataSource | None, eval_data: DataSource | None = None) -> Datasets:
+        """Reads and checks data for `edit`. The project stays as it is."""
+        return Datasets(data, eval_data, Workload(self._subject, data, eval_data))
 
     def set_data(self, data: DataSource | None, eval_data: DataSource | None = None) -> None:
-        workload = Workload(self._subject, data, eval_data)
+        """Replaces the data, undoably."""
+        datasets = self.read_data(data, eval_data)
         with self._editing:
-            earlier, self._now = self._now.workload, replace(self._now, workload=workload)
-        earlier.retire()
+            self.edit(self.plan, datasets)
 
-    def edit(self, plan: PlanSource) -> None:
-        """Replaces the plan, undoably."""
+    def edit(self, plan: PlanSource, datasets: Datasets | None = None) -> None:
+        """Replaces the plan, and with `datasets` the data too, as one step to undo."""
         new = load_plan(plan)
         with self._editing:
-            if (old := self.plan).to_json() != new.to_json():
-                self._switch(new)
-                self._past.append(old)
-                self._future.clear()
+            old = self._timeline.present
+            datasets = datasets or old.datasets
+            if old.plan.to_json() != new.to_json() or datasets is not old.datasets:
+                version = Version(new, datasets, self._adviser.moved_by_fix(new))
+                self.adopt(self._timeline.then(version))
 
     def place(
         self,
@@ -182,10 +217,16 @@ class Project:
                 self.edit(with_selection(self.plan, self.graph, target, nodes))
 
     def undo(self) -> bool:
-        return self._travel(self._past, self._future)
+        with self._editing:
+            if possible := self.can_undo:
+                self.adopt(self._timeline.back())
+            return possible
 
     def redo(self) -> bool:
-        return self._travel(self._future, self._past)
+        with self._editing:
+            if possible := self.can_redo:
+                self.adopt(self._timeline.forward())
+            return possible
 
     def predict(self, wait: bool = True) -> Result:
         """The partition from verdicts. Without `wait`, an unprobed op counts as taken."""
@@ -211,16 +252,29 @@ class Project:
 
     def lower(self, progress: OnProgress = None) -> Result:
         """Confirms the partition by really lowering each region that has changed."""
-        now = self._now
-        return now.result(self._confirm(now, self._work(now, progress)))
+        now = (adviser := self._adviser).now
+        work = self._work(now, progress)
+        return adviser.vetted(now.result(self._confirm(now, work)), work)
+
+    def link(self, progress: OnProgress = None) -> Result:
+        """`lower`, with the hand-offs, qparams and rescales that the program will have.
+
+        Nothing has run, so the result is still only confirmed. A plan with errors is not linked.
+        """
+        now = (adviser := self._adviser).now
+        work = self._work(now, progress)
+        if (result := now.result(confirmed := self._confirm(now, work))).ok:
+            linked = self._show(now, now.link(confirmed, work))
+            result = replace(now.result(linked), state="confirmed")
+        return adviser.vetted(result, work)
 
     def verify(self, progress: OnProgress = None) -> Result:
         """Lowers, links and runs. The result has the `.pte` if it is `ok`."""
-        now = self._now
+        now = (adviser := self._adviser).now
         work = self._work(now, progress)
         verified = now.verify(self._confirm(now, work), work)
         self._show(now, verified.situation)
-        return verified.result
+        return adviser.vetted(verified.result, work)
 
     def try_plan(self, plan: PlanSource, progress: OnProgress = None) -> Result:
         """`verify` for another plan. The project keeps its own, and shares the work."""
@@ -310,10 +364,10 @@ class Project:
         return compose(confirmed, self._subject.source.program, now.workload.engine.stats)
 
     def view(self, stage: Stage) -> Graph | None:
-        """The quantized and Edge graphs are those of the latest confirmed result."""
+        """The quantized and Edge graphs are those of the latest lowered plan, linked if it was."""
         if stage == "aten":
             return self.graph
-        return view(self._shown, stage) if self._shown else None
+        return view(self._shown[1], stage) if self._shown else None
 
     def histogram(self, node: str) -> Histogram | None:
         """Of the node's float values over the calibration data. None until it is calibrated."""
@@ -333,19 +387,6 @@ class Project:
         now = self._now
         work = self._work(now, None)
         return reproducer(now.workload.engine, self._confirm(now, work), finding, work)
-
-    def _switch(self, plan: Plan) -> None:
-        self._now = self._now.with_plan(plan)
-        if engine := self._now.workload.started:
-            engine.scheduler.wake()
-
-    def _travel(self, source: list[Plan], destination: list[Plan]) -> bool:
-        with self._editing:
-            if not source:
-                return False
-            destination.append(self.plan)
-            self._switch(source.pop())
-            return True
 
     def _work(self, now: Revision, progress: OnProgress) -> Work:
         def report(stage: Any, done: int, total: int) -> None:
@@ -371,14 +412,20 @@ class Project:
         return Work(current, report)
 
     def _predicted(self, now: Revision) -> Result:
-        return now.result(self._show(now, now.predict()))
+        """Without fixes, which take time to try."""
+        result = now.result(self._show(now, now.predict()))
+        return replace(result, findings=tuple(replace(f, fixes=()) for f in result.findings))
 
     def _confirm(self, now: Revision, work: Work) -> Situation:
         return self._show(now, now.confirm(work))
 
     def _show(self, now: Revision, situation: Situation) -> Situation:
-        if situation.state != "predicted" and now is self._now:
-            self._shown = situation
+        """Once a plan is linked, no work that only lowers it takes its views back."""
+        with self._editing:
+            linked = self._shown and self._shown[0] is now and self._shown[1].linked
+            news = situation.linked or (situation.state != "predicted" and not linked)
+            if news and now is self._now:
+                self._shown = now, situation
         return situation
 
     def _simulate(self, node: str | None) -> Any:
@@ -388,3 +435,20 @@ class Project:
         if confirmed.partition.stranded:
             raise HetqError("Part of the model cannot be lowered, so it cannot be simulated.")
         return simulate(now.workload.engine, confirmed, now.workload.evaluation, work, node)
+
+
+def _working_copy(datasets: Datasets) -> Workload:
+    """The history's own workload never starts an engine, so it holds nothing but the samples."""
+    assert datasets.read
+    return copy(datasets.read)
+
+
+def _with_read(timeline: Timeline, read: Datasets) -> Timeline:
+    """With the present's data, which has now been read, in every version that shares it."""
+
+    def updated(version: Version) -> Version:
+        shares = version.datasets is timeline.present.datasets
+        return replace(version, datasets=read) if shares else version
+
+    past, present, future = timeline
+    return Timeline(tuple(map(updated, past)), updated(present), tuple(map(updated, future)))

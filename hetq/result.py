@@ -115,6 +115,10 @@ class Boundary:
     """The SQNR of the rounding that the boundary adds, estimated from the calibration histogram."""
     clipped: float | None = None
     """The share of values outside the destination's range, estimated in the same way."""
+    quantized: tuple[bool, bool] = (False, False)
+    """Whether the source and the destination work on integers, or are predicted to."""
+    not_direct: str | None = None
+    """Why the hand-off is not `direct`, if the plan asks for that. It can follow "because"."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 // Turns clicks, forms and keys outside the canvas into commands for `run`.
 
 const TYPING = "input:not([type=checkbox]), select, textarea";
+const FOCUSABLE = ":is(button, input, select, textarea, summary):not(:disabled, [hidden])";
 
 export function listenToControls(root, keys, run) {
   const commandOf = (element) => JSON.parse(element.dataset.do);
@@ -30,6 +31,9 @@ export function listenToControls(root, keys, run) {
   });
   root.addEventListener("input", ({ target }) => {
     const { input, redraft, upload } = target.dataset;
+    const form = target.closest("[data-draft]")?.dataset.draft;
+    const value = target.type === "checkbox" && !target.checked ? "" : target.value;
+    if (form && target.name) run({ do: "draft", form, name: target.name, value });
     if (input) run({ do: input, value: target.value });
     if (input && target.matches("select")) target.blur();
     if (redraft) run({ do: redraft, fields: fieldsOf(target.form) });
@@ -40,6 +44,10 @@ export function listenToControls(root, keys, run) {
     // Streamlit has shortcuts of its own on the document.
     event.stopPropagation();
     const inDialog = root.querySelector("[role=dialog]");
+    if (inDialog && event.key === "Tab") return keepFocus(inDialog, event);
+    if (event.key === "Enter" && event.target.matches("[data-do][tabindex]")) {
+      return event.target.click();
+    }
     if (event.key === "Escape") {
       if (root.classList.contains("carrying")) return root.dispatchEvent(new Event("canceldrag"));
       if (!inDialog && event.target.matches(TYPING)) return event.target.blur();
@@ -56,6 +64,14 @@ export function listenToControls(root, keys, run) {
   addEventListener("blur", () => delete root.dataset.space);
 }
 
+/** Tab goes round inside a dialog. */
+function keepFocus(dialog, event) {
+  const stops = [...dialog.querySelectorAll(FOCUSABLE)];
+  if (event.shiftKey) stops.reverse();
+  event.preventDefault();
+  stops[(stops.indexOf(document.activeElement) + 1) % stops.length].focus();
+}
+
 function nameOf({ key, ctrlKey, metaKey, shiftKey, altKey }) {
   const modifiers = ctrlKey || metaKey ? `Mod+${shiftKey ? "Shift+" : ""}` : "";
   return (altKey ? "Alt+" : "") + modifiers + (key?.length === 1 ? key.toUpperCase() : key);
@@ -67,7 +83,7 @@ async function send(file, field, run) {
   field.value = `Uploading ${file.name}…`;
   form.inert = true;
   try {
-    const url = `/hetq/upload?${new URLSearchParams({ name: file.name })}`;
+    const url = `/hetq/upload?${new URLSearchParams({ name: file.name, role: field.name })}`;
     const response = await fetch(url, { method: "POST", body: file });
     if (!response.ok) throw new Error(await response.text());
     field.value = (await response.json()).path;
@@ -76,5 +92,6 @@ async function send(file, field, run) {
     run({ do: "toast", tone: "error", text: `The upload failed. ${error.message}` });
   } finally {
     form.inert = false;
+    field.dispatchEvent(new Event("input", { bubbles: true }));
   }
 }

@@ -70,26 +70,46 @@ function drawWires({ pen, scene, theme, hovered, thin }, frame) {
   }
 }
 
-function drawWireEnds({ pen, scene, theme, zoom, ground }, frame, visible) {
-  const small = { size: 10, fill: theme.muted };
-  for (const wire of frame.wires) {
-    if (wire.label && zoom > SMALL_TEXT_ZOOM && visible.has(wire.from)) {
-      const room = Math.min(measure(wire.label, small.size), 100);
-      const [x, y] = [wire.start[0] + (wire.side > 0 ? 6 : -6 - room), wire.start[1] + 13];
-      pen.rect(x - 1, y - 9, room + 2, 11, 0, { fill: ground, alpha: 0.9 });
-      pen.text(wire.label, x, y, { ...small, room });
+function drawWireEnds(context, frame, visible) {
+  const { pen, scene, theme, zoom } = context;
+  const taken = frame.boxes.filter((box) => visible.has(box.id));
+  for (const wire of frame.wires.filter(({ to }) => visible.has(to))) {
+    const { boundaries, linked } = scene.paint.get(wire.to) ?? {};
+    const pill = boundaries?.[wire.tensor];
+    const [x, y] = wire.end;
+    if (!pill) {
+      pen.within(x, y, () => pen.path("M0 0l-3.2-5.5h6.4z", { fill: theme.wire }));
+      continue;
     }
-    if (!visible.has(wire.to)) continue;
-    pen.within(...wire.end, () => {
-      const boundary = scene.paint.get(wire.to)?.boundaries?.[wire.tensor];
-      if (!boundary) return pen.path("M0 0l-3.2-5.5h6.4z", { fill: theme.wire });
-      const width = measure(boundary, 10, 600) + 12;
-      pen.rect(-width / 2, -16, width, 14, 7, { fill: theme.ink });
-      if (zoom > SMALL_TEXT_ZOOM) {
-        pen.text(boundary, 0, -5.8, { size: 10, weight: 600, fill: theme.canvas, align: "center" });
-      }
-    });
+    const width = measure(pill, 10, 600) + 12;
+    const [fill, ink] = linked ? [theme.ink, theme.canvas] : [theme.canvas, theme.muted];
+    const outline = linked ? {} : { stroke: ink, dash: [3, 2] };
+    taken.push({ x: x - width / 2, y: y - 16, width, height: 14 });
+    pen.rect(x - width / 2, y - 16, width, 14, 7, { fill, ...outline });
+    if (zoom > SMALL_TEXT_ZOOM) {
+      pen.text(pill, x, y - 5.8, { size: 10, weight: 600, fill: ink, align: "center" });
+    }
   }
+  for (const wire of zoom > SMALL_TEXT_ZOOM ? frame.wires : []) {
+    if (wire.label && visible.has(wire.from)) drawShape(context, wire, taken);
+  }
+}
+
+/** A shape goes whole beside its wire, in the first place that is free, or else not at all. */
+function drawShape({ pen, theme, ground }, { label, start: [x, y], side }, taken) {
+  const width = measure(label, 10);
+  const at = (gap, way) => ({ x: x + (way > 0 ? gap : -gap - width), y: y + 4, width, height: 10 });
+  const places = [6, 26].flatMap((gap) => [at(gap, side), at(gap, -side)]);
+  const place = places.find((each) => !taken.some((other) => overlap(each, other)));
+  if (!place) return;
+  taken.push(place);
+  pen.rect(place.x - 1, place.y, width + 2, 11, 0, { fill: ground, alpha: 0.9 });
+  pen.text(label, place.x, y + 13, { size: 10, fill: theme.muted });
+}
+
+function overlap(one, other) {
+  const across = one.x < other.x + other.width + 3 && other.x < one.x + one.width + 3;
+  return across && one.y < other.y + other.height && other.y < one.y + one.height;
 }
 
 /** From afar, a box is its colours alone. */

@@ -69,14 +69,18 @@ async function start() {
   /** Scripts can wait on these attributes: they are set only once the frame is painted. */
   function announce({ canvas, scene }) {
     if (canvas === viewports[0].canvas && settled) root.ariaBusy = "false";
-    if (!scene.root) return delete canvas.dataset.hetqState;
+    if (!scene.root) {
+      delete canvas.dataset.hetqState;
+      return delete canvas.dataset.hetqVerified;
+    }
     const state = app.get("state");
     if (state === "drawn" && app.get("reported") !== app.get("revision")) {
       app.set("reported", app.get("revision"));
       send({ do: "drawn" });
     }
     setTimeout(startStreamlit);
-    Object.assign(canvas.dataset, { hetqState: state, hetqRevision: app.get("revision") });
+    const [hetqRevision, hetqVerified] = [app.get("revision"), app.get("verified")];
+    Object.assign(canvas.dataset, { hetqState: state, hetqRevision, hetqVerified });
   }
 
   const local = {
@@ -142,7 +146,7 @@ async function start() {
       store.clear();
       root.classList.remove("disconnected");
       if (streamlit) showPage();
-      reportSize(0);
+      viewports.forEach((_, index) => reportSize(index));
     },
     onMessage(message) {
       store.apply(message.tables);

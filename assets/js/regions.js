@@ -11,7 +11,9 @@ export function fill(region, html) {
   const subject = region.firstElementChild?.id;
   patchChildren(region, template.content);
   if (region.firstElementChild?.id !== subject) region.scrollTop = 0;
-  if (!region.contains(document.activeElement)) region.querySelector("[autofocus]")?.focus();
+  if (!region.contains(document.activeElement)) {
+    (region.querySelector("[autofocus]") ?? region.querySelector("[role=dialog]"))?.focus();
+  }
   for (const chart of region.querySelectorAll("[data-figure]")) plot(chart);
 }
 

@@ -13,6 +13,7 @@ from hetq.graph.model import QParams
 from hetq.ir import ops
 from hetq.ir.program import Spec
 from hetq.lowering.calibration import Stats
+from hetq.lowering.handoff import cannot_adopt
 from hetq.lowering.placement import Part
 from hetq.lowering.ports import given_as, integer_name, same_grid, taken_as
 from hetq.lowering.values import Handoff
@@ -26,21 +27,29 @@ if TYPE_CHECKING:
 def boundaries(now: Situation) -> Iterator[Boundary]:
     model = now.model
     for number, part in enumerate(now.partition.parts):
-        readers: dict[str, dict[str, None]] = {}
+        # An op that stays in a region which rejects it runs on portable kernels.
+        readers: dict[tuple[str, str], dict[str, None]] = {}
         for unit in part.region.units:
             if any(now.part_of.get(source) is not part for source in model.reads[unit]):
                 for step in model.steps[unit]:
                     for name in step.reads:
                         if now.part_of.get(model.units.get(name, ""), part) is not part:
-                            readers.setdefault(name, {})[step.origin or unit] = None
+                            readers.setdefault((name, now.actual(unit)), {})[
+                                step.origin or unit
+                            ] = None
         handoff = now.handoffs.parts[number] if now.handoffs else None
-        for name, consumers in readers.items():
+        for (name, destination), consumers in readers.items():
             if isinstance(model.program.values[name], Spec):
-                yield _boundary(now, name, part, tuple(consumers), handoff)
+                yield _boundary(now, name, part, destination, tuple(consumers), handoff)
 
 
 def _boundary(
-    now: Situation, name: str, part: Part, consumers: tuple[str, ...], handoff: Handoff | None
+    now: Situation,
+    name: str,
+    part: Part,
+    destination: str,
+    consumers: tuple[str, ...],
+    handoff: Handoff | None,
 ) -> Boundary:
     program, unit = now.model.program, now.model.units[name]
     source, spec, tensor = (
@@ -49,9 +58,18 @@ def _boundary(
         program.by_name[name].origin or name,
     )
     given, taken = now.output_qparams(source, tensor), now.output_qparams(part, tensor)
+    made, wanted = _activations(source, unit), _activations(part, *consumers)
+    if source.answer.lowered:
+        made = given.dtype if given else None
     if part.answer.lowered:
-        taken = part.answer.lowered.input_qparams.get(consumers[0], {}).get(name)
+        inputs = (part.answer.lowered.input_qparams.get(each, {}) for each in consumers)
+        taken = next((known[name] for known in inputs if name in known), None)
+        wanted = taken.dtype if taken else None
+    # What earlier lowerings found holds only for a side that still quantizes.
+    given, taken = given if made else None, taken if wanted else None
 
+    mode = now.plan.boundaries.get(tensor, now.plan.handoff)
+    integers = all(each.region.adapter.kind.passes_integers for each in (source, part))
     kind: BoundaryKind = "float" if spec.dtype.is_floating_point else "direct"
     dtype = spec.dtype
     if handoff and name in dict(handoff.takes):
@@ -61,14 +79,8 @@ def _boundary(
             "direct" if same_grid(given, taken) else "requantize",
             getattr(torch, given.dtype),
         )
-    elif (
-        not handoff
-        and kind == "float"
-        and now.plan.boundaries.get(tensor, now.plan.handoff) != "float"
-    ):
-        made, wanted = _activations(source, unit), _activations(part, *consumers)
-        if made and wanted:
-            kind, dtype = "direct" if made == wanted else "requantize", getattr(torch, made)
+    elif not handoff and kind == "float" and mode != "float" and made and wanted and integers:
+        kind, dtype = "direct" if made == wanted else "requantize", getattr(torch, made)
 
     converters = []
     if kind == "float" and given and handoff:
@@ -80,8 +92,8 @@ def _boundary(
     added_db, clipped = _loss(stats, taken) if stats and taken and rounds else (None, None)
     return Boundary(
         tensor,
-        source.target,
-        part.target,
+        now.actual(unit),
+        destination,
         consumers,
         kind,
         program.numel(spec) * dtype.itemsize,
@@ -90,13 +102,26 @@ def _boundary(
         tuple(dict.fromkeys(converters)),
         added_db,
         clipped,
+        (bool(made or given), bool(wanted or taken)),
+        _not_direct(part, kind, given, taken) if handoff and mode == "direct" else None,
     )
+
+
+def _not_direct(
+    part: Part, kind: BoundaryKind, given: QParams | None, taken: QParams | None
+) -> str | None:
+    """A side that is in float needs no excuse."""
+    if kind == "direct" or not given or not taken or given.dynamic or taken.dynamic:
+        return None
+    if kind == "requantize":
+        return cannot_adopt(part, taken, given)
+    return "one of the two sides cannot be lowered with integers at this end"
 
 
 def _activations(part: Part, *names: str) -> str | None:
     """The integer type that these ops are expected to have, before they are lowered."""
     adapter, floats = part.region.adapter, {*part.region.spared, *part.answer.verdicts.rejected}
-    if floats.intersection(names) or not adapter.kind.passes_integers:
+    if floats.intersection(names):
         return None
     return adapter.kind.activations.get(adapter.scheme)
 

@@ -14,7 +14,8 @@ _FLOAT = Target(backend="xnnpack", quantization="none")
 def move(
     now: Situation, nodes: Collection[str], target: str, label: str | None = None
 ) -> Iterator[Fix]:
-    if now.state != "predicted" and any(now.requested[name] != target for name in nodes):
+    possible = now.state != "predicted" and target in now.plan.targets
+    if possible and any(now.requested[name] != target for name in nodes):
         yield Fix(label or f"Move to {target}", with_selection(now.plan, now.graph, target, nodes))
 
 

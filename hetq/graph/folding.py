@@ -1,7 +1,8 @@
 """Tidies the q/dq nodes of a graph for drawing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 
 from hetq.graph.model import Graph, Node, QParams
 
@@ -74,3 +75,25 @@ def fold_qdq(graph: Graph, crosses: Callable[[Node, Node], bool]) -> Graph:
         else node
         for node in kept
     )
+
+
+def hosts(user: Graph, present: Collection[str], targets: Mapping[str, str]) -> dict[str, str]:
+    """For each of the user's ops that a later graph lacks, the present op that stands for it.
+
+        conv ─► batch_norm ─► relu      becomes      conv ─► relu      {batch_norm: conv}
+
+    It is a neighbour on the same target, and in the same module, as far as there is one.
+    """
+    found = {node.name: node.name for node in user.ops if node.name in present}
+
+    def kinship(node: Node, host: str) -> tuple[bool, int]:
+        scopes = zip(node.scope, user.nodes[host].scope, strict=False)
+        return targets[host] == targets[node.name], sum(a == b for a, b in scopes)
+
+    absent = [node for node in user.ops if node.name not in found]
+    # The second pass is for the ops that have only absent ones around them at first.
+    for node in (*absent, *reversed(absent)):
+        near = [found[n] for n in (*node.inputs, *user.dag.successors(node.name)) if n in found]
+        if near and node.name not in found:
+            found[node.name] = max(near, key=partial(kinship, node))
+    return {name: host for name, host in found.items() if name != host}

@@ -10,10 +10,10 @@ from hetq.graph.hierarchy import Hierarchy
 from hetq.graph.model import Graph, Node
 
 _SEARCH_SECONDS = 1.0
-_FIELDS: Mapping[str, Callable[[Node], str]] = {
-    "name": lambda node: node.name,
-    "op": lambda node: node.op,
-    "module": lambda node: node.module,
+_FIELDS: Mapping[str, Callable[[Node], tuple[str, ...]]] = {
+    "name": lambda node: (node.name,),
+    "op": lambda node: (node.op, "dq" if node.kind == "dequantize" else ""),
+    "module": lambda node: (node.module, *(w for c in node.scope for w in (c.path, c.type))),
 }
 
 
@@ -62,7 +62,10 @@ def enclosing(tree: Hierarchy, names: Set[str]) -> set[str]:
 
 
 def search(graph: Graph, query: str) -> list[str]:
-    """Nodes by text or by `/regex/`, in any field or after `name:`, `op:` or `module:`."""
+    """Nodes by text or by `/regex/`, in any field or after `name:`, `op:` or `module:`.
+
+    A module is found by its path or by its type.
+    """
     prefix, colon, rest = query.strip().partition(":")
     scoped = bool(colon) and prefix in _FIELDS
     fields = [_FIELDS[prefix]] if scoped else list(_FIELDS.values())
@@ -73,13 +76,14 @@ def search(graph: Graph, query: str) -> list[str]:
     deadline = monotonic() + _SEARCH_SECONDS
     try:
         pattern = regex.compile(text[1:-1] if is_regex else regex.escape(text), regex.IGNORECASE)
-        texts = {field(node) for node in graph.nodes.values() for field in fields}
+        words = {n.name: {w for field in fields for w in field(n)} for n in graph.nodes.values()}
+        texts = set().union(*words.values())
         hits = {t for t in texts if pattern.search(t, timeout=max(deadline - monotonic(), 1e-3))}
     except regex.error as error:
         raise InputError(f"Not a regular expression: {error}.") from None
     except TimeoutError:
         raise InputError("That regular expression takes too long. Simplify it.") from None
-    return [name for name, node in graph.nodes.items() if any(f(node) in hits for f in fields)]
+    return [name for name, own in words.items() if not hits.isdisjoint(own)]
 
 
 def _reachable(graph: Graph, names: Iterable[str], *, backwards: bool) -> set[str]:

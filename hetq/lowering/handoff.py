@@ -83,13 +83,22 @@ def _ends(
     return ends
 
 
+def cannot_adopt(part: Part, own: QParams, given: QParams) -> str | None:
+    """Why a region cannot take the producer's grid in place of its own."""
+    if own.dtype != given.dtype:
+        return f"{part.target} takes {own.dtype}, and is given {given.dtype}"
+    if not part.region.adapter.kind.takes_any_grid:
+        return f"the backend of {part.target} works only with scales of its own choosing"
+    if own.zero_points == (0,) and given.zero_points != (0,):
+        return f"{part.target} needs a zero point of 0, and is given {given.zero_points[0]}"
+    return None
+
+
 def _adopts(part: Part, region: Lowered, tensor: str, given: QParams, mode: str) -> bool:
     """Whether the region should be quantized again, with the producer's grid for this input."""
     own = taken_as(region.quantized, tensor)
     assert own
-    if same_grid(own, given) or mode == "requantize" or not part.region.adapter.kind.takes_any_grid:
-        return False
-    if own.dtype != given.dtype or (own.zero_points == (0,) and given.zero_points != (0,)):
+    if same_grid(own, given) or mode == "requantize" or cannot_adopt(part, own, given):
         return False
     # The values lie on the producer's grid already, so adopting it loses nothing. But a grid that
     # other tensors share has to hold those too.

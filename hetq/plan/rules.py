@@ -79,6 +79,9 @@ def matches(rule: Rule, graph: Graph) -> set[str]:
         if names
     ]
     selected = set.intersection(*selections)
+    if rule.auto and rule.modules:
+        # A search names the ops of the model's own `forward` one by one, and only if they move.
+        selected = {name for name in selected if graph.nodes[name].scope}
     if not selected:
         raise InputError("no op matches all of its modules, nodes and ops at once.")
     return selected
@@ -87,6 +90,9 @@ def matches(rule: Rule, graph: Graph) -> set[str]:
 def _modules(patterns: Iterable[str], graph: Graph) -> set[str]:
     selected: set[str] = set()
     for pattern in patterns:
+        if fnmatchcase("", pattern) and pattern:
+            selected.update(node.name for node in graph.ops)  # the model's own path is empty
+            continue
         if pattern in graph.modules:
             paths = [pattern]
         else:
@@ -145,6 +151,8 @@ def with_rules(plan: Plan, graph: Graph, rules: Iterable[Rule]) -> Plan:
 def with_selection(plan: Plan, graph: Graph, target: str, selection: Collection[str]) -> Plan:
     """The plan with these ops on `target`, by whole modules wherever they are selected."""
     left = _nodes(selection, graph)
+    if left and left <= _placed_by_hand(plan, graph, target):
+        return plan
     modules = []
     for path, members in graph.modules.items():
         if members <= left:
@@ -153,3 +161,14 @@ def with_selection(plan: Plan, graph: Graph, target: str, selection: Collection[
     nodes = tuple(node.name for node in graph.ops if node.name in left)
     rules = [Rule(target=target, modules=tuple(modules))] if modules else []
     return with_rules(plan, graph, [*rules, Rule(target=target, nodes=nodes)] if nodes else rules)
+
+
+def _placed_by_hand(plan: Plan, graph: Graph, target: str) -> set[str]:
+    """The ops that the user's own rules put on a target."""
+    placed: set[str] = set()
+    for rule in plan.rules:
+        if rule.target == target and not rule.auto:
+            placed |= matches(rule, graph)
+        elif placed:
+            placed -= matches(rule, graph)
+    return placed

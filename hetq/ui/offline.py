@@ -1,7 +1,7 @@
 """A read-only report in one HTML file: the app's canvas and panels, with every answer built in."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from importlib.resources import files
@@ -20,7 +20,8 @@ from hetq.ui.canvas.scene import describe
 from hetq.ui.canvas.views import View, aten_view
 from hetq.ui.panels.markup import render
 from hetq.ui.panels.pages import PANELS
-from hetq.ui.session.studio import ERRORS, VERIFY, Snapshot, Studio
+from hetq.ui.session.snapshot import ERRORS, Snapshot, Step
+from hetq.ui.session.studio import Studio
 from hetq.ui.session.tab import Tab
 
 if TYPE_CHECKING:
@@ -34,15 +35,22 @@ _MODULE_SYNTAX = re.compile(r"^(import .*\n|export )", re.MULTILINE)
 _FOLDERS = re.compile(r"""(?<![\w.<)\]])(?:[A-Za-z]:[\\/]|~?/)(?:[^/\\\n'"<>:,]+[/\\])+""")
 
 
-def offline_report(project: "Project", result: Result) -> str:
-    """`result` is that of `project.verify`."""
+def offline_report(project: "Project", result: Result, colours: Mapping[str, int] = {}) -> str:
+    """`result` is that of `project.verify`. `colours` has each target's place in the palette."""
     result = _without_paths(result)
     errors = {}
     with suppress(HetqError):  # a plan that fails is just what a bug report is about
         errors = project.node_errors()
-    studio = Studio(Sources(project.name))
-    answers: dict[Any, Any] = {ERRORS: errors, VERIFY: None}
-    studio.now = Snapshot(studio.now.sources, project, result=result, answers=answers)
+    studio = Studio(sources := Sources(project.name))
+    studio.now = Snapshot(
+        sources,
+        project,
+        version=project.timeline.present,
+        numbers=colours,
+        step=Step.CHECKED,
+        result=result,
+        answers={ERRORS: errors},
+    )
     tab = Tab(studio)
     tab.drawn = tab.read_only = True
 
@@ -51,12 +59,12 @@ def offline_report(project: "Project", result: Result) -> str:
     pane.load(view)
     assert pane.outline
     overlays = {
-        name: kind.make(Facts(project.graph, result, errors))
+        name: kind.make(Facts(project.graph, result, studio.now.colours(), errors))
         for name, kind in OVERLAYS.items()
         if not kind.needs_costs
     }
     items = [item for item in view.tree.items.values() if item.id]
-    painters = {name: Painter(view, result, overlay) for name, overlay in overlays.items()}
+    painters = {name: Painter(view, result, overlay, True) for name, overlay in overlays.items()}
     panels = {page: PANELS[page](tab) for page in _PAGES}
     inspectors = {}
     for name in project.graph.nodes:

@@ -7,25 +7,22 @@ from hetq.analysis import fixes
 from hetq.analysis.situation import Situation
 from hetq.analysis.words import count, naming
 from hetq.ir import ops
-from hetq.result import Finding
+from hetq.result import Finding, Fix
 
 _FUSES_INTO = dict.fromkeys(ops.BATCH_NORMS, ops.CONVOLUTIONS) | dict.fromkeys(
     ops.CLAMPS, ops.CONVOLUTIONS | ops.BATCH_NORMS | {"linear"}
 )
+NEEDLESS_CUTS = ("fused-cut", "island")
+"""The kinds of finding whose fixes a prediction can judge in full."""
 _ISLAND_OPS = 4
 _MANY_DELEGATES = 3
 
 
 def fused_patterns(now: Situation) -> Iterator[Finding]:
-    def base(name: str) -> str:
-        return now.model.operator(now.model.owners[name])
-
     for boundary in now.boundaries:
         first, second = now.model.owners[boundary.tensor], boundary.consumers[0]
-        alone = now.graph.dag.out_degree(boundary.tensor) == 1
-        if alone and base(first) in _FUSES_INTO.get(base(second), ()):
-            if now.requested[first] == now.requested[second]:
-                continue  # the cut is a fallback, which has its own finding
+        # A cut between ops that are asked to be together is a fallback, with a finding of its own.
+        if _fuses(now, boundary.tensor, second) and now.requested[first] != now.requested[second]:
             yield Finding(
                 "warning",
                 "fused-cut",
@@ -33,17 +30,33 @@ def fused_patterns(now: Situation) -> Iterator[Finding]:
                 f"The boundary between {boundary.source} and {boundary.destination} separates "
                 f"{naming(now.graph, (first, second))}, which would be fused into one op.",
                 fixes=(
-                    *fixes.move(
-                        now, [second], boundary.source, f"Take {second} into {boundary.source}"
-                    ),
-                    *fixes.move(
-                        now,
-                        [first],
-                        boundary.destination,
-                        f"Take {first} into {boundary.destination}",
-                    ),
+                    *_take(now, _fused_after(now, second), boundary.source),
+                    *_take(now, _fused_before(now, first), boundary.destination),
                 ),
             )
+
+
+def _fuses(now: Situation, first: str, second: str) -> bool:
+    owners = now.model.owners
+    if first not in owners or second not in owners or now.graph.dag.out_degree(first) != 1:
+        return False
+    maker, reader = (now.model.operator(owners[name]) for name in (first, second))
+    return maker in _FUSES_INTO.get(reader, ())
+
+
+def _fused_after(now: Situation, name: str) -> list[str]:
+    """Moving an op without those that fuse with it would only move the cut."""
+    reader = next(now.graph.dag.successors(name), "")
+    return [name, *_fused_after(now, reader)] if _fuses(now, name, reader) else [name]
+
+
+def _fused_before(now: Situation, name: str) -> list[str]:
+    maker = next(iter(now.graph.nodes[name].inputs), "")
+    return [*_fused_before(now, maker), name] if _fuses(now, maker, name) else [name]
+
+
+def _take(now: Situation, nodes: list[str], target: str) -> Iterator[Fix]:
+    return fixes.move(now, nodes, target, f"Take {' and '.join(nodes)} into {target}")
 
 
 def islands(now: Situation) -> Iterator[Finding]:
@@ -51,12 +64,11 @@ def islands(now: Situation) -> Iterator[Finding]:
     before: dict[int, str] = {}
     for boundary in now.boundaries:
         source, destination = (
-            id(now.part_of[now.model.owners[name]])
-            for name in (boundary.tensor, boundary.consumers[0])
+            now.part_of[now.model.owners[name]] for name in (boundary.tensor, boundary.consumers[0])
         )
-        traffic.update({source: boundary.nbytes, destination: boundary.nbytes})
-        before[destination] = boundary.source
-        before.setdefault(source, boundary.destination)
+        traffic.update({id(source): boundary.nbytes, id(destination): boundary.nbytes})
+        before[id(destination)] = source.target
+        before.setdefault(id(source), destination.target)
     groups: dict[tuple[str, str], list[tuple[str, ...]]] = defaultdict(list)
     for part in now.partition.parts:
         units = part.region.units
@@ -72,7 +84,7 @@ def islands(now: Situation) -> Iterator[Finding]:
             nodes,
             f"{target} has {count(len(found), 'tiny region')} ({naming(now.graph, nodes)}) with "
             "less arithmetic than bytes to carry across the boundaries.",
-            fixes=tuple(fixes.move(now, nodes, neighbour) if neighbour in now.plan.targets else ()),
+            fixes=tuple(fixes.move(now, nodes, neighbour)),
         )
 
 
@@ -97,8 +109,9 @@ def split_regions(now: Situation) -> Iterator[Finding]:
 
 
 def mismatched_qparams(now: Situation) -> Iterator[Finding]:
+    yield from _not_direct(now)
     groups: dict[tuple[str, str, str, str], list[str]] = defaultdict(list)
-    for boundary in now.boundaries:
+    for boundary in (each for each in now.boundaries if not each.not_direct):
         given, taken = boundary.source_qparams, boundary.destination_qparams
         if given and taken and given.dtype != taken.dtype and boundary.kind == "requantize":
             groups[boundary.source, given.dtype, boundary.destination, taken.dtype].append(
@@ -112,4 +125,19 @@ def mismatched_qparams(now: Situation) -> Iterator[Finding]:
             nodes,
             f"{source} makes {naming(now.graph, nodes)} as {given_type}, and {destination} takes "
             f"only {taken_type}, so it is converted at the boundary.",
+        )
+
+
+def _not_direct(now: Situation) -> Iterator[Finding]:
+    groups: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for boundary in now.boundaries:
+        if boundary.not_direct:
+            groups[boundary.kind, boundary.not_direct][boundary.tensor] = None
+    for (kind, reason), tensors in groups.items():
+        yield Finding(
+            "warning",
+            "not-direct",
+            nodes := tuple(tensors),
+            f"The plan asks for a direct hand-off of {naming(now.graph, nodes)}, but it is "
+            f"{kind}, because {reason}.",
         )

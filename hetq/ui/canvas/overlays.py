@@ -9,16 +9,9 @@ from itertools import cycle, pairwise
 
 from hetq.costs import Clock, Costs
 from hetq.graph.model import Graph, Node
-from hetq.plan import PORTABLE, Plan
 from hetq.result import NodeError, Result
 from hetq.ui import text
-
-# The hues of Okabe and Ito, which stay apart under colour blindness, at a lightness that reads
-# on white and on near-black.
-PALETTE = ("#3b8eea", "#e69f00", "#10a37f", "#cc79a7", "#62c3e8", "#d55e00", "#b8b324", "#8b6fd6")
-GREY = "#8a8f98"
-RAMP = ("#8fa3bf", "#5b8fd9", "#8d6bd1", "#d1569a", "#f2762e")
-"""From unremarkable to extreme."""
+from hetq.ui.canvas.colours import GREY, PALETTE, RAMP
 
 _DB_STEPS = (40, 30, 20, 10)
 _OP_KINDS = {
@@ -37,6 +30,8 @@ _OP_KINDS = {
 class Facts:
     graph: Graph
     result: Result | None
+    colours: Mapping[str, str]
+    """Of each target."""
     errors: Mapping[str, NodeError] | None
     costs: Costs | None = None
 
@@ -75,13 +70,6 @@ def overlay(name: str, title: str, **needs: bool) -> Callable[[Maker], Maker]:
     return register
 
 
-def target_colours(plan: Plan, variant: Plan | None = None) -> dict[str, str]:
-    """A variant's targets have the colours of their namesakes in the plan."""
-    return dict(zip(plan.targets | (variant.targets if variant else {}), cycle(PALETTE))) | {
-        PORTABLE: GREY
-    }
-
-
 def weight_bytes(nodes: Iterable[Node]) -> int:
     """A weight that several ops share counts once."""
     return sum({weight.name: weight.nbytes for node in nodes for weight in node.weights}.values())
@@ -92,7 +80,7 @@ def _actual(facts: Facts) -> Overlay:
     if not facts.result:
         return Overlay({}, {})
     classes = {name: node.actual for name, node in facts.result.nodes.items()}
-    return Overlay(target_colours(facts.result.plan), classes, by_target=True)
+    return Overlay(facts.colours, classes, by_target=True)
 
 
 @overlay("requested", "Requested backend")
@@ -100,7 +88,7 @@ def _requested(facts: Facts) -> Overlay:
     if not facts.result:
         return Overlay({}, {})
     classes = {name: node.requested for name, node in facts.result.nodes.items()}
-    return Overlay(target_colours(facts.result.plan), classes)
+    return Overlay(facts.colours, classes)
 
 
 @overlay("delegate", "Delegate")

@@ -17,11 +17,20 @@ def _node_paint(colour: str | None, note: str | None, moved: bool, pending: bool
     return {"colour": colour, "note": note, "moved": int(moved), "predicted": pending}
 
 
-class Painter:
-    """Paints each item once for a result and an overlay."""
+def _pill(boundary: Boundary) -> str:
+    if boundary.kind != "float":
+        return "int" if boundary.kind == "direct" else "dq→q"
+    return {(True, False): "dq", (False, True): "q"}.get(boundary.quantized, "float")
 
-    def __init__(self, view: View, result: Result | None, overlay: Overlay) -> None:
-        self._view, self._result, self._overlay = view, result, overlay
+
+class Painter:
+    """Paints each item once for a result and an overlay.
+
+    Until the program is `linked`, its pills are marked as a guess and it has no rescales.
+    """
+
+    def __init__(self, view: View, result: Result | None, overlay: Overlay, linked: bool) -> None:
+        self._view, self._result, self._overlay, self._linked = view, result, overlay, linked
         placements = [result.nodes.get(name or "") if result else None for name in view.origins]
         self._classes = [overlay.classes.get(name or "") for name in view.origins]
         if view.homes and overlay.by_target:
@@ -35,18 +44,20 @@ class Painter:
         self._crossings: dict[str, dict[str, str]] = defaultdict(dict)
         for boundary in result.boundaries if result and view.stage == "aten" else ():
             self._mark(boundary)
-        delegates = result.delegates if result and view.stage == "edge" else ()
+        delegates = result.delegates if result and linked and view.stage == "edge" else ()
         self._rescales = Counter(each.node for one in delegates for each in one.rescales)
+        self._last = {name: at for at, name in enumerate(view.origins)} if self._rescales else {}
         self._painted: dict[str, dict[str, Any]] = {}
 
-    def serves(self, view: View, result: Result | None, overlay: Overlay) -> bool:
-        return view is self._view and result is self._result and overlay is self._overlay
+    def serves(self, view: View, result: Result | None, overlay: Overlay, linked: bool) -> bool:
+        same = view is self._view and result is self._result and overlay is self._overlay
+        return same and linked == self._linked
 
     def paint(self, item: Item) -> dict[str, Any]:
         if item.id not in self._painted:
             paint = self._group(item) if item.children else self._node(item.start)
             if item.id in self._crossings:
-                paint = paint | {"boundaries": self._crossings[item.id]}
+                paint = paint | {"boundaries": self._crossings[item.id], "linked": self._linked}
             self._painted[item.id] = paint
         return self._painted[item.id]
 
@@ -54,7 +65,8 @@ class Painter:
         label, notes = self._classes[index], self._overlay.notes
         origin = self._view.origins[index] or ""
         note = label if notes is None else notes.get(origin)
-        if origin in self._rescales and self._overlay.by_target:
+        # An op's rescales are counted once, on the last of its parts.
+        if origin in self._rescales and self._last[origin] == index and self._overlay.by_target:
             note = text.count(self._rescales[origin], "rescale")
         return _node_paint(
             label and self._overlay.legend[label],
@@ -82,10 +94,8 @@ class Painter:
     def _mark(self, boundary: Boundary) -> None:
         """Puts the boundary on each box that its tensor enters on the way to a reader."""
         tree = self._view.tree
-        steps = ["dq"] * bool(boundary.source_qparams) + ["q"] * bool(boundary.destination_qparams)
-        label = {"direct": "int", "requantize": "dq→q"}.get(boundary.kind, "→".join(steps))
         source = tree.index[boundary.tensor]
         for reader in (i for name in boundary.consumers for i in self._view.parts(name)):
             for item in tree.lineage(reader):
                 if item.start > source:
-                    self._crossings[item.id][boundary.tensor] = label or "float"
+                    self._crossings[item.id][boundary.tensor] = _pill(boundary)

@@ -59,11 +59,13 @@ class Pane:
 
     def names(self, items: Iterable[Item]) -> set[str]:
         """The ATen nodes that items stand for."""
-        origins = self.view.origins if self.view else ()
-        return {name for item in items for name in origins[item.start : item.end] if name}
+        if not (view := self.view):
+            return set()
+        return view.with_guests(name for i in items for name in view.origins[i.start : i.end])
 
     def indices(self, names: Set[str]) -> list[int]:
-        return [i for i, name in enumerate(self.view.origins if self.view else ()) if name in names]
+        shown = self.view.with_hosts(names) if self.view else names
+        return [i for i, key in enumerate(self.view.keys if self.view else ()) if key in shown]
 
     def reveal(self, names: Set[str]) -> Rect | None:
         indices = self.indices(names)
@@ -75,7 +77,11 @@ class Pane:
         return self.outline.bounds(indices)
 
     def tables(
-        self, result: Result | None, overlay: Overlay, marks: Mapping[str, Set[str]]
+        self,
+        result: Result | None,
+        overlay: Overlay,
+        marks: Mapping[str, Set[str]],
+        linked: bool = True,
     ) -> dict[str, Mapping[str, Any]]:
         """`frames` by open group, `paint` by item, and for each mark the items that have it."""
         view, outline = self.view, self.outline
@@ -83,8 +89,8 @@ class Pane:
             return {name: {} for name in ("frames", "paint", *marks)}
         painted = self._frames
         self._frames = {f: painted.get(f) or describe(view, f) for f in outline.frames()}
-        if not self._painter or not self._painter.serves(view, result, overlay):
-            self._painter, self._paint, painted = Painter(view, result, overlay), {}, {}
+        if not self._painter or not self._painter.serves(view, result, overlay, linked):
+            self._painter, self._paint, painted = Painter(view, result, overlay, linked), {}, {}
         self._repaint(self._painter, painted.keys())
         return {
             "frames": {frame.group.id: scene for frame, scene in self._frames.items()},
@@ -106,11 +112,12 @@ class Pane:
         if not names:
             return {}
         if mark not in self._marks or self._marks[mark][0] is not names:
-            hits = accumulate((name in names for name in view.origins), initial=0)
+            shown = view.with_hosts(names)
+            hits = accumulate((key in shown for key in view.keys), initial=0)
             self._marks[mark] = names, list(hits)
         counts = self._marks[mark][1]
         return {
-            item.id: "all" if count + view.origins[start:end].count(None) == end - start else "some"
+            item.id: "all" if count + view.origins[start:end].count(None) >= end - start else "some"
             for item in _children(self._frames)
             if (count := counts[end := item.end] - counts[start := item.start])
         }

@@ -1,69 +1,73 @@
 """The gestures of the Cost and Auto pages."""
 
 from hetq.errors import InputError
-from hetq.plan import load_plan
 from hetq.plan.pins import with_pins
+from hetq.plan.schema import Device, Speed, Transfers
 from hetq.proposal import Goal
-from hetq.ui.gestures.forms import typed_numbers, typed_path
+from hetq.ui.gestures.forms import (
+    typed_figures,
+    typed_numbers,
+    typed_path,
+)
+from hetq.ui.gestures.registry import gesture
 from hetq.ui.session.tab import Tab, Trace
 
 
+@gesture
 def save_device(tab: Tab, fields: dict[str, str]) -> None:
-    device: dict[str, object] = dict(typed_numbers(fields, "device:"))
-    if cpu := typed_numbers(fields, "cpu:"):
-        device["cpu"] = cpu
-    if (transfers := typed_numbers(fields, "transfers:")) or "shared" in fields:
-        device["transfers"] = transfers
-    plan = load_plan(tab.now.plan.to_dict() | {"device": device})
-    tab.studio.edit("Change the device's figures", lambda project: project.edit(plan))
+    cpu, times = typed_figures(Speed, fields, "cpu:"), typed_figures(Device, fields, "device:")
+    if cpu and times:
+        raise InputError(
+            "Give the CPU's own figures or how many times this host it takes, not both."
+        )
+    free = "shared" in fields
+    transfers = Transfers() if free else typed_figures(Transfers, fields, "transfers:")
+    device = Device(
+        cpu=cpu, cpu_times_host=times.cpu_times_host if times else None, transfers=transfers
+    )
+    tab.studio.edit(
+        "Change the device's figures", lambda p: p.model_copy(update={"device": device})
+    )
+    tab.drafts.drop("device")
 
 
+@gesture
 def load_etdump(tab: Tab, fields: dict[str, str]) -> None:
     if not (path := typed_path(fields["etdump"])):
         raise InputError("Give the path of an ETDump, or upload one.")
     mhz = typed_numbers(fields, "clock:").get("mhz", 1000)
-    tab.trace, tab.overlay_name = Trace(tab.now.revision, path, mhz), "device_time"
+    tab.trace, tab.overlay_name = Trace(tab.program, path, mhz), "device_time"
 
 
+@gesture
 def forget_etdump(tab: Tab) -> None:
     tab.trace = None
+    tab.drafts.drop("etdump")
 
 
+@gesture
 def find_plan(tab: Tab, fields: dict[str, str]) -> None:
-    goal = Goal.of(typed_numbers(fields, "goal:") | {"keep_rules": "keep_rules" in fields})
+    figures = typed_figures(Goal, fields, "goal:") or Goal()
+    goal = figures.model_copy(update={"keep_rules": "keep_rules" in fields})
     goal.require(tab.now.plan)
-    tab.studio.searcher.search(tab.now.subject, tab.now.opened, goal, fields)
+    typed = {"keep_rules": ""} | fields
+    tab.studio.searcher.search(tab.now.subject, tab.now.opened, goal, typed)
 
 
+@gesture
 def measure_sensitivity(tab: Tab) -> None:
     tab.studio.searcher.measure(tab.now.subject, tab.now.opened)
 
 
+@gesture
 def cancel_search(tab: Tab) -> None:
     tab.studio.searcher.cancel()
 
 
+@gesture
 def apply_candidate(tab: Tab, index: int) -> None:
-    """Only the search's own rules change, so whatever was edited since it began is kept."""
     found = tab.studio.searcher.about(tab.now.subject)
-    if not (found.proposal and found.goal and index in range(len(found.proposal.candidates))):
-        raise InputError("That plan is out of date: search again.")
-    chosen, plan = found.proposal.candidates[index].plan, tab.now.plan
-    own = [rule for rule in plan.rules if found.goal.keep_rules and not rule.auto]
-    rules = [*(rule for rule in chosen.rules if rule.auto), *own]
-    merged = load_plan(plan.to_dict() | {"rules": rules, "require": chosen.require})
     tab.studio.edit(
         "Apply a plan that was found",
-        lambda project: project.edit(with_pins(merged, project.graph)),
+        lambda plan: with_pins(found.applied_to(plan, index), tab.now.graph),
     )
-
-
-GESTURES = (
-    save_device,
-    load_etdump,
-    forget_etdump,
-    find_plan,
-    measure_sensitivity,
-    cancel_search,
-    apply_candidate,
-)

@@ -1,9 +1,11 @@
 """The search's goal, what it found, and each block's sensitivity."""
 
+from hetq.errors import InputError
 from hetq.plan import Plan
-from hetq.ui.canvas.overlays import target_colours
+from hetq.proposal import Goal
 from hetq.ui.panels import cost_charts
 from hetq.ui.panels.markup import render
+from hetq.ui.session.searcher import Searched
 from hetq.ui.session.tab import Tab
 
 _STAGES = {
@@ -21,23 +23,30 @@ def auto(tab: Tab) -> str:
     proposal = found.proposal
     plans = [candidate.plan for candidate in proposal.candidates] if proposal else []
     chosen = plans.index(proposal.plan) if proposal and proposal.plan in plans else None
-    applied = next((n for n, each in enumerate(plans) if _own(each) == _own(plan)), None)
-    given = {f"goal:{key}": f"{value:g}" for key, value in plan.require if isinstance(value, float)}
+    applied = next((n for n in range(len(plans)) if _in_use(found, plan, n)), None)
+    limits = {f"goal:{key}": value for key, value in plan.require if isinstance(value, int | float)}
+    floor = {} if plan.require.max_top1_drop is not None else {"goal:min_sqnr_db": 30}
     return render(
         "panels/auto",
+        tab=tab,
         found=found,
         proposal=proposal,
-        typed=found.typed or {"goal:min_sqnr_db": "30"} | given | {"keep_rules": "on"},
+        typed={**floor, **limits, "keep_rules": "on", **found.typed, **tab.drafts.of("goal")},
+        hints={"goal:seconds": Goal().seconds, **limits},
         stage=found.progress and _STAGES.get(found.progress.stage, "Building the best so far"),
         own_rules=sum(not rule.auto for rule in plan.rules),
         chosen=chosen,
         applied=applied,
-        colours=target_colours(plan, proposal.plan if proposal else None),
+        colours=tab.now.colours(proposal.plan if proposal else None),
         trade_off=proposal and plans and cost_charts.trade_off(proposal, chosen, applied),
         heat_map=found.sensitivity and cost_charts.heat_map(found.sensitivity),
     )
 
 
-def _own(plan: Plan) -> object:
-    """What applying a plan that was found puts in place."""
-    return [rule for rule in plan.rules if rule.auto], plan.require
+def _in_use(found: Searched, plan: Plan, index: int) -> bool:
+    """Whether applying a candidate would change nothing."""
+    try:
+        merged = found.applied_to(plan, index)
+    except InputError:
+        return False
+    return (set(merged.rules), merged.require) == (set(plan.rules), plan.require)

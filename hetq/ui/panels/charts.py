@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 
 from hetq.graph.model import QParams
 from hetq.result import Histogram
-from hetq.ui.canvas.overlays import GREY, PALETTE
+from hetq.ui.canvas.colours import GREY, PALETTE
 
 _GRID = "rgba(138,143,152,0.2)"
 _ROW = 22

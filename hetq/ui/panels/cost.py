@@ -1,7 +1,7 @@
 """An inference's time, by region and by boundary, on each clock."""
 
 from hetq.costs import CLOCKS, total
-from hetq.ui.canvas.overlays import target_colours
+from hetq.plan.schema import Device
 from hetq.ui.panels import cost_charts
 from hetq.ui.panels.markup import render
 from hetq.ui.session.tab import Tab
@@ -11,14 +11,14 @@ _ROWS = 12
 
 def cost(tab: Tab) -> str:
     now, costs = tab.now, tab.costs()
-    colours = target_colours(now.plan)
+    colours = now.colours()
     return render(
         "panels/cost",
         tab=tab,
         costs=costs,
         failure=now.failures.get(tab.costs_key) or now.failure,
         trace=tab.current_trace,
-        device=now.plan.device,
+        device=_figures(now.plan.device) | dict(tab.drafts.of("device")),
         colours=colours,
         total=total,
         timelines={
@@ -30,3 +30,11 @@ def cost(tab: Tab) -> str:
         boundaries=costs.heaviest_boundaries(_ROWS) if costs else [],
         rows=_ROWS,
     )
+
+
+def _figures(device: Device) -> dict[str, object]:
+    """By the names of the form's fields."""
+    parts = device.model_dump(exclude_defaults=True)
+    figures = {f"{p}:{k}": v for p in ("cpu", "transfers") for k, v in parts.get(p, {}).items()}
+    free = parts.get("transfers") == {}
+    return figures | {"device:cpu_times_host": device.cpu_times_host, "shared": free}

@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 from hetq.costs import Clock, Span, duration, unit_of
 from hetq.proposal import Candidate, Proposal, Sensitivity
 from hetq.ui import text
-from hetq.ui.canvas.overlays import GREY, PALETTE, RAMP
+from hetq.ui.canvas.colours import GREY, PALETTE, RAMP
 from hetq.ui.panels.charts import figure
 
 _EXACT_DB = 100

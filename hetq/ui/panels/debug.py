@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from hetq.result import Result
 from hetq.ui import text
 from hetq.ui.panels.markup import render
-from hetq.ui.session.studio import finding_key
+from hetq.ui.session.snapshot import finding_key
 from hetq.ui.session.tab import Tab
 
 _MOST_FINDINGS = 200

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from hetq.graph.bodies import SEPARATOR
 from hetq.graph.model import Graph, Node, QParams, Tensor
 from hetq.ui import text
-from hetq.ui.canvas.overlays import target_colours
 from hetq.ui.panels import charts
 from hetq.ui.panels.markup import render
 from hetq.ui.session.tab import Tab
@@ -28,11 +28,13 @@ class Reason(NamedTuple):
 
 def inspector(tab: Tab) -> str:
     graph = tab.now.graph
-    colours = target_colours(tab.now.plan) if tab.now.project else {}
+    colours = tab.now.colours()
     common = {"tab": tab, "result": tab.result, "colours": colours}
     if tab.focus or len(tab.selection) == 1:
-        node = tab.focus or graph.nodes[next(iter(tab.selection))]
-        return render("panels/node", charts=charts, **common, **_node(tab, graph, node))
+        node = tab.focus[1] if tab.focus else graph.nodes[next(iter(tab.selection))]
+        final = tab.now.linked and not (tab.focus and tab.focus[0].stale)
+        facts = _node(tab, graph, node) | (_in_body(tab, node) if SEPARATOR in node.name else {})
+        return render("panels/node", charts=charts, final=final, **common, **facts)
     selected = [graph.nodes[name] for name in tab.selected_ops]
     totals = Totals(selected, tab.result) if tab.selection else tab.totals
     return render(
@@ -77,7 +79,7 @@ def _node(tab: Tab, graph: Graph, node: Node) -> dict[str, Any]:
         for boundary in (result.boundaries if result else ())
         if name == boundary.tensor or name in boundary.consumers
     ]
-    known = {each.tensor: each.destination_qparams for each in boundaries}
+    known = {each.tensor: each.destination_qparams for each in boundaries if name in each.consumers}
     known |= placement.input_qparams if placement else {}
     reader = origin if origin and node.kind == "op" else node
     inputs = [
@@ -91,10 +93,30 @@ def _node(tab: Tab, graph: Graph, node: Node) -> dict[str, Any]:
         "node": node,
         "origin": origin,
         "placement": placement,
+        "guests": sorted(tab.selection - {name}) if tab.focus else [],
+        "in_body": False,
         "inputs": inputs,
         "outputs": [Operand(tensor.name, tensor, qparams) for tensor in node.outputs],
         "qparams": qparams,
         "histogram": project.histogram(name) if project and name and not tab.read_only else None,
         "rescales": tab.rescales([name] if name else []),
         "boundaries": boundaries,
+    }
+
+
+def _in_body(tab: Tab, node: Node) -> dict[str, Any]:
+    """An op of a body has operands of its own. All else is known only of the op that runs it."""
+    nodes = tab.focus[0].view.tree.graph.nodes if tab.focus and tab.focus[0].view else {}
+    makers = (nodes[name] for name in node.inputs if name in nodes)
+    inputs = [
+        Operand(each.name.rpartition(SEPARATOR)[2], next(iter(each.outputs), None), each.qparams)
+        for each in makers
+    ]
+    return {
+        "in_body": True,
+        "inputs": [*inputs, *(Operand(weight.name, weight, None) for weight in node.weights)],
+        "outputs": [Operand(tensor.name, tensor, node.qparams) for tensor in node.outputs],
+        "histogram": None,
+        "rescales": [],
+        "boundaries": [],
     }

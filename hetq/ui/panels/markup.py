@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from hetq.ui import text
 from hetq.ui.panels.keys import GROWTHS, SHORTCUTS
+from hetq.ui.panels.labels import FIGURES
 
 
 def _do(name: str, /, **arguments: Any) -> Markup:
@@ -23,7 +24,8 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(do=_do, text=text, GROWTHS=GROWTHS, SHORTCUTS=SHORTCUTS)
+_TEMPLATES.globals.update(do=_do, text=text, FIGURES=FIGURES, GROWTHS=GROWTHS, SHORTCUTS=SHORTCUTS)
+_TEMPLATES.filters["source_in"] = lambda name, graph: graph.nodes[name].source
 
 
 def render(template: str, **values: Any) -> str:

@@ -1,16 +1,13 @@
 """The plan as text, its file, its variants and its exports."""
 
-import xxhash
-
 from hetq.analysis.comparison import compare
 from hetq.plan.diff import differences
-from hetq.ui.canvas.overlays import target_colours
 from hetq.ui.panels.markup import render
 from hetq.ui.session.tab import Tab
 
 
 def plan(tab: Tab) -> str:
-    now, written = tab.now, tab.now.opened.plan.to_json()
+    now, written = tab.now, tab.now.plan.to_json()
     variant, other = tab.variant, tab.variant_result
     routes: dict[tuple[str, str], list[str]] = {}
     comparison = compare(now.result, other) if now.checked and now.result and other else None
@@ -21,11 +18,11 @@ def plan(tab: Tab) -> str:
         tab=tab,
         keeper=now.kept,
         written=written,
-        digest=xxhash.xxh64_hexdigest(written.encode()),
+        typed=tab.drafts.of("plan").get("text"),
         error=tab.plan_error[1] if tab.plan_error and tab.plan_error[0] == now.revision else None,
         differences=differences(now.plan, variant) if variant else [],
         comparison=comparison,
         failure=now.failures.get(tab.variant_key) or now.failure,
         routes=routes,
-        colours=target_colours(now.plan, variant),
+        colours=now.colours(variant),
     )

@@ -1,23 +1,19 @@
 """All that a tab shows, as tables for the browser."""
 
 from collections.abc import Mapping, Set
-from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 from hetq.analysis.comparison import compare
 from hetq.backends.registry import adapters
 from hetq.errors import InputError
-from hetq.graph.model import Graph
-from hetq.graph.selection import search
-from hetq.ui.canvas.overlays import OVERLAYS, Facts, target_colours
+from hetq.ui.canvas.overlays import OVERLAYS, Facts
 from hetq.ui.canvas.pane import Pane
 from hetq.ui.canvas.views import STAGES
 from hetq.ui.panels.inspector import group_reasons
 from hetq.ui.panels.keys import KEYMAP
 from hetq.ui.panels.markup import render
 from hetq.ui.panels.pages import PANELS
-from hetq.ui.session.studio import ERRORS
+from hetq.ui.session.snapshot import ERRORS
 from hetq.ui.session.tab import Tab
 
 Tables = dict[str, Mapping[str, Any]]
@@ -39,12 +35,17 @@ def main_tables(tab: Tab) -> Tables:
     tables: Tables = {
         "html": html,
         "keys": KEYMAP,
-        "app": {"panes": len(tab.panes), "state": state, "revision": now.revision},
+        "app": {
+            "panes": len(tab.panes),
+            "state": state,
+            "revision": now.revision,
+            "verified": tab.verified,
+        },
     }
     if not now.model:
         return tables
 
-    found, problem = _search(now.graph, tab.query)
+    found, problem = _search(tab)
     preview = tab.previews.get(tab.hovered or "")
     marks: dict[str, Set[str]] = {
         "selected": tab.selection,
@@ -53,17 +54,16 @@ def main_tables(tab: Tab) -> Tables:
         "rejected": preview.rejected.keys() if preview else _NOTHING,
     }
     overlay, other = tab.overlay, tab.variant_result
-    sides = [(result, overlay)] * _MOST_PANES
+    sides = [(result, overlay, now.linked)] * _MOST_PANES
     if tab.variant:
-        theirs = OVERLAYS[tab.overlay_name].make(Facts(now.graph, other, None))
-        if theirs.by_target:
-            theirs = replace(theirs, legend=target_colours(now.plan, tab.variant))
-        sides[1] = other, theirs
+        facts = Facts(now.graph, other, now.colours(tab.variant), None)
+        sides[1] = other, OVERLAYS[tab.overlay_name].make(facts), True
         if result and other and not found:
             marks["found"] = {move.node for move in compare(other, result).moves}
     for index in range(_MOST_PANES):
         pane = tab.panes[index] if index < len(tab.panes) else Pane("aten")
-        drawn = pane.tables(*sides[index], marks)
+        shown, colouring, linked = sides[index]
+        drawn = pane.tables(shown, colouring, marks, linked and not pane.stale)
         tables |= {f"{index}/{name}": table for name, table in drawn.items()}
         html[f"pane{index}"] = render("pane", index=index, pane=pane, stages=STAGES, **common)
 
@@ -84,7 +84,7 @@ def main_tables(tab: Tab) -> Tables:
     html["tray"] = render(
         "tray",
         simulated={n for n, a in adapters(now.plan).items() if not a.kind.deployable},
-        colours=target_colours(now.plan),
+        colours=now.colours(),
         counts=tab.totals.targets,
         total=len(now.graph.ops),
         dragged=len(tab.selected_ops) if tab.dragging else 0,
@@ -114,13 +114,16 @@ def _awaited(tab: Tab) -> bool:
 
 def _dialog(tab: Tab) -> dict[str, Any]:
     assert tab.dialog
-    colours = target_colours(tab.now.plan) if tab.now.project else {}
-    return {"tab": tab, "colours": colours, "error": tab.dialog.error, **tab.dialog.fields}
+    return {
+        "tab": tab,
+        "colours": tab.now.colours(),
+        "error": tab.dialog.error,
+        **tab.dialog.fields,
+    }
 
 
-@lru_cache(maxsize=4)
-def _search(graph: Graph, query: str) -> tuple[frozenset[str], str | None]:
+def _search(tab: Tab) -> tuple[frozenset[str], str | None]:
     try:
-        return frozenset(search(graph, query)), None
+        return tab.found, None
     except InputError as error:
         return _NOTHING, str(error)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from hetq.graph.model import Graph, Node
 from hetq.result import Placement, Result
 from hetq.ui import text
-from hetq.ui.canvas.overlays import target_colours, weight_bytes
+from hetq.ui.canvas.overlays import weight_bytes
 from hetq.ui.panels import charts
 from hetq.ui.panels.charts import Bar
 from hetq.ui.panels.markup import render
@@ -44,7 +44,7 @@ def summary(tab: Tab) -> str:
     graph, result = tab.now.opened.graph, tab.result
     if not result:
         return ""
-    colours = target_colours(result.plan)
+    colours = tab.now.colours()
     rows = [
         Row(order, node, result.nodes[node.name], weight_bytes([node]))
         for order, node in enumerate(graph.ops, 1)
@@ -60,7 +60,7 @@ def summary(tab: Tab) -> str:
         result=result,
         colours=colours,
         shares=_shares(graph, result, colours),
-        delegates=_delegates(result, colours),
+        delegates=_delegates(result, colours, tab.now.linked),
         traffic=_traffic(result, colours),
         most=_MOST_BARS,
         columns=COLUMNS,
@@ -88,12 +88,12 @@ def _shares(graph: Graph, result: Result, colours: Mapping[str, str]) -> str:
     return charts.shares(("Ops", "MACs", "Weights"), rows)
 
 
-def _delegates(result: Result, colours: Mapping[str, str]) -> str | None:
+def _delegates(result: Result, colours: Mapping[str, str], linked: bool) -> str | None:
     bars = []
     for number, delegate in enumerate(result.delegates[:_MOST_BARS], 1):
         ops, colour = len(delegate.nodes), colours[delegate.target]
         note = text.count(ops, "op") + (
-            f", {text.size(delegate.nbytes)}" if delegate.nbytes else ""
+            f", {text.size(delegate.nbytes)}" if delegate.nbytes and linked else ""
         )
         bars.append(Bar(f"{number}. {delegate.target}", ops, note, colour, delegate.nodes))
     return charts.ranking(tuple(bars)) if bars else None

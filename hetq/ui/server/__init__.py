@@ -21,10 +21,11 @@ def serve(
     port: int | None = None,
     open_browser: bool = True,
     host: str | None = None,
+    metric: str | None = None,
 ) -> None:
     """Serves the app until Ctrl-C: on loopback, or with a token on `host`.
 
-    Without a port, on the usual one or any free one.
+    Without a port, on the usual one or any free one. `metric` is code, so it comes only from here.
     """
     token = secrets.token_urlsafe(24) if host else None
     with _listen(host or _ADDRESS, port) as listener, suppress(KeyboardInterrupt):
@@ -43,11 +44,12 @@ def serve(
         from hetq.ui.server.application import standalone
         from hetq.ui.session.studio import DEMO
 
-        app = standalone(Sources(model or DEMO, data, plan, eval_data), token)
+        app = standalone(Sources(model or DEMO, data, plan, eval_data), token, metric)
         options = uvicorn.Config(
             app,
             log_level="warning",
             access_log=False,
+            proxy_headers=False,
             ws_per_message_deflate=False,
             timeout_graceful_shutdown=2,
         )

@@ -15,15 +15,15 @@ from starlette.middleware import Middleware
 
 from hetq.saving import UPLOADS, Sources
 from hetq.ui.panels.markup import compile_first_screen
-from hetq.ui.server.guard import SameOriginOnly
+from hetq.ui.server.guard import OwnerOnly
 from hetq.ui.server.late_streamlit import LateStreamlit
 from hetq.ui.server.routes import routes
 from hetq.ui.session.studio import DEMO, Studio
 
 
-def standalone(sources: Sources, token: str | None) -> Starlette:
+def standalone(sources: Sources, token: str | None, metric: str | None = None) -> Starlette:
     """For `hetq ui`. The first picture needs nothing of Streamlit, so that starts after it."""
-    parts, streamlit = app_parts(sources, token), LateStreamlit()
+    parts, streamlit = app_parts(sources, token, metric), LateStreamlit()
     opened = parts.pop("lifespan")
 
     @asynccontextmanager
@@ -36,13 +36,15 @@ def standalone(sources: Sources, token: str | None) -> Starlette:
     return app
 
 
-def app_parts(sources: Sources, token: str | None = None) -> dict[str, Any]:
+def app_parts(
+    sources: Sources, token: str | None = None, metric: str | None = None
+) -> dict[str, Any]:
     """For `st.App` or `Starlette`. All tabs share one studio, so a reload loses nothing."""
     # A gesture passes between threads several times, and waits this long for the GIL each time.
     sys.setswitchinterval(0.001)
     # A prediction makes several objects for each op, and would pause for the collector many times.
     gc.set_threshold(100_000)
-    studio = Studio(sources)
+    studio = Studio(sources, metric)
     uploads = TemporaryDirectory(prefix=UPLOADS)
 
     @asynccontextmanager
@@ -58,7 +60,7 @@ def app_parts(sources: Sources, token: str | None = None) -> dict[str, Any]:
     return {
         "lifespan": lifespan,
         "routes": routes(studio, Path(uploads.name)),
-        "middleware": [Middleware(SameOriginOnly, token=token)],
+        "middleware": [Middleware(OwnerOnly, token=token)],
     }
 
 

@@ -13,14 +13,16 @@ from typing import Any, Self
 from hetq.ui.gestures import perform
 from hetq.ui.panels.screen import Tables, dock_tables, main_tables
 from hetq.ui.session.studio import Studio, explain
-from hetq.ui.session.tab import Tab
+from hetq.ui.session.tab import Bookmark, Tab
 
 
 class Conversation:
     """Gestures are handled in order, on a thread of their own. Repaints are coalesced."""
 
-    def __init__(self, studio: Studio, send: Callable[[str], None]) -> None:
-        self._tab = Tab(studio)
+    def __init__(
+        self, studio: Studio, send: Callable[[str], None], bookmarks: dict[str, Bookmark]
+    ) -> None:
+        self._tab = Tab(studio, bookmarks)
         self._send = send
         self._inbox: SimpleQueue[str | None] = SimpleQueue()
         self._sent: dict[str, Mapping[str, Any]] = {}

@@ -7,6 +7,7 @@ import re
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from importlib.resources import files
 from pathlib import Path
 from tempfile import mkdtemp
@@ -24,16 +25,26 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from hetq.errors import HetqError, InputError
 from hetq.export.tables import placement_csv, qparams_csv
+from hetq.inputs.limits import MAX_UNPACKED_BYTES, MIB
+from hetq.plan.files import MAX_BYTES
 from hetq.resources import resource
+from hetq.result import Result
 from hetq.ui.offline import offline_report
 from hetq.ui.server.conversation import Conversation
 from hetq.ui.server.front_page import front_page
-from hetq.ui.session.studio import Snapshot, Studio
+from hetq.ui.session.snapshot import Snapshot
+from hetq.ui.session.studio import Studio
+from hetq.ui.session.tab import Bookmark
 
 _ASSETS = {"js/*.js": "text/javascript", "css/*.css": "text/css", "icon.svg": "image/svg+xml"}
 
 
 def routes(studio: Studio, uploads: Path) -> list[BaseRoute]:
+    @lru_cache(maxsize=32)
+    def bookmarks(tab: str) -> dict[str, Bookmark]:
+        """A browser's tab keeps its name when it is reloaded."""
+        return {}
+
     async def socket(websocket: WebSocket) -> None:
         await websocket.accept()
         loop = asyncio.get_running_loop()
@@ -42,17 +53,25 @@ def routes(studio: Studio, uploads: Path) -> list[BaseRoute]:
             with suppress(WebSocketDisconnect, RuntimeError):
                 asyncio.run_coroutine_threadsafe(websocket.send_text(text), loop).result()
 
-        with Conversation(studio, send) as conversation:
+        name = websocket.query_params.get("tab")
+        with Conversation(studio, send, bookmarks(name) if name else {}) as conversation:
             async for text in websocket.iter_text():
                 conversation.hear(text)
 
     async def upload(request: Request) -> Response:
-        """Streams to disk, so the size of a model is no limit."""
+        """Streams to disk, up to the limit of a file of that kind."""
         name = _file_name(request.query_params.get("name", ""))
+        limit = MAX_BYTES if request.query_params.get("role") == "plan" else MAX_UNPACKED_BYTES
+        too_large = PlainTextResponse(f"{name} is over the limit of {limit // MIB:,} MiB.", 413)
+        if int(request.headers.get("content-length", 0)) > limit:
+            return too_large
         path = Path(mkdtemp(dir=uploads)) / name
         try:
             with path.open("wb") as file:
                 async for chunk in request.stream():
+                    if file.tell() + len(chunk) > limit:
+                        path.unlink()
+                        return too_large
                     file.write(chunk)
         except (OSError, ClientDisconnect) as error:
             path.unlink(missing_ok=True)
@@ -104,16 +123,16 @@ def _asset(path: Path, media_type: str) -> Route:
     return Route(f"/hetq/assets/{path.relative_to(resource('assets')).as_posix()}", serve)
 
 
+def _checked(now: Snapshot) -> Result:
+    """Every download describes the program as it was linked and run, so it waits for that."""
+    return now.result if now.checked and now.result else now.opened.verify()
+
+
 def _program(now: Snapshot, _: str) -> bytes:
-    if not now.result or not now.result.pte:
-        raise InputError("This plan has no verified program. Build it in the app first.")
-    return now.result.pte
-
-
-def _report(now: Snapshot, _: str) -> str:
-    if not now.result:
-        raise InputError("There is no report yet.")
-    return json.dumps(now.result.to_dict(), indent=2)
+    if not (result := _checked(now)).pte:
+        why = result.withheld if result.ok and result.withheld else result.findings[0]
+        raise InputError(f"The plan gives no program. {why.message}")
+    return result.pte
 
 
 def _script(now: Snapshot, _: str) -> bytes:
@@ -127,11 +146,11 @@ def _script(now: Snapshot, _: str) -> bytes:
 _DOWNLOADS: dict[str, Callable[[Snapshot, str], bytes | str]] = {
     "pte": _program,
     "plan.json": lambda now, _: now.opened.plan.to_json(),
-    "report.json": _report,
+    "report.json": lambda now, _: json.dumps(_checked(now).to_dict(), indent=2),
     "script.zip": _script,
-    "html": lambda now, _: offline_report(now.opened, now.opened.verify()),
-    "placement.csv": lambda now, _: placement_csv(now.opened.verify()),
-    "qparams.csv": lambda now, _: qparams_csv(now.opened.verify()),
+    "html": lambda now, _: offline_report(now.opened, _checked(now), now.numbers),
+    "placement.csv": lambda now, _: placement_csv(_checked(now)),
+    "qparams.csv": lambda now, _: qparams_csv(_checked(now)),
     "etrecord": lambda now, _: now.opened.export("etrecord")["model.etrecord"],
     "reproducer.zip": lambda now, key: now.opened.reproducer(now.finding(key)),
 }

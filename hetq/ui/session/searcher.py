@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from hetq.errors import InputError, Superseded
+from hetq.plan import Plan
+from hetq.plan.merging import with_found
 from hetq.proposal import Goal, Proposal, Sensitivity
 from hetq.result import Progress
 
@@ -22,9 +24,19 @@ class Searched:
     """Set while work is under way."""
     progress: Progress | None = None
     goal: Goal | None = None
+    base: Plan | None = None
+    """The plan that the search began from."""
     proposal: Proposal | None = None
     sensitivity: Sensitivity | None = None
     error: str | None = None
+    cancelled: bool = False
+
+    def applied_to(self, plan: Plan, index: int) -> Plan:
+        """The plan with one of the candidates in it."""
+        candidates = self.proposal.candidates if self.proposal else ()
+        if not (self.base and self.goal and index in range(len(candidates))):
+            raise InputError("That plan is out of date: search again.")
+        return with_found(plan, self.base, candidates[index].plan, keep_rules=self.goal.keep_rules)
 
 
 class Searcher:
@@ -41,9 +53,10 @@ class Searcher:
     ) -> None:
         def work(**controls: Any) -> dict[str, Any]:
             found = project.auto(**controls, **dict(goal))
-            return {"proposal": found, "goal": goal, "sensitivity": found.sensitivity}
+            return {"proposal": found, "sensitivity": found.sensitivity}
 
-        self._start(replace(self.about(subject), typed=typed), work)
+        asked = replace(self.about(subject), typed=typed, goal=goal, base=project.plan)
+        self._start(replace(asked, proposal=None), work)
 
     def measure(self, subject: object, project: "Project") -> None:
         self._start(
@@ -53,13 +66,13 @@ class Searcher:
     def cancel(self) -> None:
         if stop := self._now.stop:
             stop.set()
-            self._update(stop, stop=None, progress=None)
+            self._update(stop, stop=None, progress=None, cancelled=True)
 
     def _start(self, state: Searched, work: Callable[..., dict[str, Any]]) -> None:
         if state.stop:
             raise InputError("A search is under way. Cancel it first.")
         stop = threading.Event()
-        self._now = replace(state, stop=stop, progress=None, error=None)
+        self._now = replace(state, stop=stop, progress=None, error=None, cancelled=False)
 
         def run() -> None:
             try:

@@ -1,23 +1,33 @@
-"""The open project and the work on it, shared by all tabs."""
+"""The open project and the work on it, shared by all tabs.
+
+    EMPTY or OPEN ──open──► SKETCHED ──loaded──► OPEN ──edit──► OPEN, at the next revision
+          ▲                    │
+          └──────refused───────┘
+
+A model that cannot be sketched goes straight from its first phase to OPEN, or stays there. Under
+each revision the program moves through its `Step`s in the background. An action is checked whole
+before anything is changed, and `_enter` is the only way to another phase or revision.
+"""
 
 import gc
 import logging
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import xxhash
-
-from hetq.errors import HetqError, InputError, Superseded
-from hetq.graph.model import Graph
-from hetq.inputs.sketch import Sketch, sketch_model
-from hetq.plan import Plan
-from hetq.result import Finding, Progress, Result
-from hetq.saving import Keeper, Sources
+from hetq.errors import HetqError, Superseded
+from hetq.inputs.sketch import sketch_model
+from hetq.plan import Plan, PlanSource
+from hetq.result import Progress, Result
+from hetq.saving import Keeper, Saved, Sources
+from hetq.ui.canvas.colours import numbered
 from hetq.ui.session.searcher import Searcher
+from hetq.ui.session.snapshot import BUILD, Change, Phase, Snapshot, Step
+from hetq.ui.session.stamps import Stamps
 
 if TYPE_CHECKING:
     from hetq.project import Project
@@ -25,109 +35,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 DEMO = "demo:digits"
-_LOWER = "lower"
-VERIFY = "verify"
-ERRORS = "errors"
-"""The key under which the error of each node is kept."""
 _HEAD_START = 0.12
-"""Seconds that lowering waits, so that the prediction is painted before the two compete."""
+"""Seconds that each step waits, so that the one before is painted before the two compete."""
 _BURST = 0.2
 _PATIENCE = 1.5
 """Seconds that loading waits for a tab to paint the sketch. Importing torch would starve it."""
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class Change:
-    """The latest edit, and the result that it is compared with."""
-
-    label: str
-    before: Result | None
-    prediction: Result
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """All that tabs show of the project, at one moment."""
-
-    sources: Sources
-    project: "Project | None" = None
-    keeper: Keeper | None = None
-    sketch: Sketch | None = None
-    """Stands in for the project while that loads."""
-    opening: object = None
-    """The same for a sketch and for the project that takes over from it."""
-    loading: str | None = None
-    load_error: str | None = None
-    revision: int = 0
-    """Counts edits. Work that began under another revision is dropped."""
-    result: Result | None = None
-    change: Change | None = None
-    progress: Progress | None = None
-    asked: frozenset[Hashable] = frozenset()
-    answers: Mapping[Hashable, Any] = field(default_factory=dict)
-    failures: Mapping[Hashable, str] = field(default_factory=dict)
-
-    @property
-    def model(self) -> "Project | Sketch | None":
-        return self.project or self.sketch
-
-    @property
-    def graph(self) -> Graph:
-        return self._needed(self.model).graph
-
-    @property
-    def opened(self) -> "Project":
-        return self._needed(self.project)
-
-    @property
-    def kept(self) -> Keeper:
-        return self._needed(self.keeper)
-
-    def _needed(self, part: T | None) -> T:
-        if part is None:
-            raise InputError(
-                "The model is still loading." if self.sketch else "Open a model first."
-            )
-        return part
-
-    @property
-    def plan(self) -> Plan:
-        return self.result.plan if self.result else self.opened.plan
-
-    @property
-    def subject(self) -> object:
-        """Stays the same while only the plan changes."""
-        return self.opening, self.sources.data, self.sources.eval_data
-
-    @property
-    def checked(self) -> bool:
-        """Whether verifying has ended. It stops short of "verified" if lowering found errors."""
-        return VERIFY in self.answers
-
-    @property
-    def building(self) -> bool:
-        return VERIFY in self.asked and not self.checked and not self.failure
-
-    @property
-    def failure(self) -> str | None:
-        """Why lowering or verifying could not finish."""
-        return self.failures.get(_LOWER) or self.failures.get(VERIFY)
-
-    @property
-    def findings(self) -> dict[str, Finding]:
-        return {finding_key(each): each for each in (self.result.findings if self.result else ())}
-
-    def finding(self, key: str) -> Finding:
-        if finding := self.findings.get(key):
-            return finding
-        raise InputError("That finding is out of date: the plan has changed since.")
-
-
-def finding_key(finding: Finding) -> str:
-    """Names a finding by content, as its place in the list changes while results land."""
-    return xxhash.xxh64_hexdigest(repr((finding.kind, finding.nodes, finding.message)).encode())
 
 
 def explain(error: Exception) -> str:
@@ -138,48 +52,55 @@ def explain(error: Exception) -> str:
     return f"Unexpected {type(error).__name__}: {error}. The terminal has the details."
 
 
-class Studio:
-    """Edits are predicted at once, in the caller's thread. All else runs in the background."""
+@dataclass(frozen=True, eq=False)
+class _Attempt:
+    """One opening of a model, from the request until its project takes over or it is refused."""
 
-    def __init__(self, sources: Sources) -> None:
+    sources: Sources
+    afresh: bool
+    again: bool
+    """Whether it is the model that is open, in which case no data means none."""
+    stamps: Stamps = field(default_factory=Stamps)
+    held: list[Callable[[], None]] = field(default_factory=list)
+
+
+class Studio:
+    """Edits are predicted at once, in the caller's thread. All else runs in the background.
+
+    `metric` goes with the model of `sources`.
+    """
+
+    def __init__(self, sources: Sources, metric: str | None = None) -> None:
         self.now = Snapshot(sources)
         self.trusted = {sources.model}
         """The models that may run code: named on the command line, or confirmed in the page."""
         self.listeners: set[Callable[[], None]] = set()
         self.searcher = Searcher(self._update, explain)
+        self.stamps = Stamps()
+        self._metrics = {sources.absolute().model: metric}
         self._lock = threading.RLock()
-        self._opening: object = None
+        self._changed = threading.Condition(self._lock)
         self._repredicting = threading.Lock()
         self._painted = threading.Event()
-        self._changed = threading.Condition(self._lock)
+        self._attempt: _Attempt | None = None
         self._behind = self.now
         """What a sketch hides. It comes back if the sketched model cannot be opened."""
-        self._held: list[Callable[[], None]] = []
+        self._unsaved: dict[Path, Saved] = {}
+        """The projects that were closed while they could not be saved."""
 
-    def open(self, sources: Sources, *, history: bool = True) -> None:
+    # From one phase to another
+
+    def open(self, sources: Sources, *, afresh: bool = False) -> None:
         """Replaces the project, unless the new one cannot be opened. What was saved comes back."""
-        opening = self._opening = object()
-
-        def load() -> None:
-            try:
-                self._show_sketch(opening, sources)
-                import hetq
-
-                project = hetq.open(
-                    sources.model, sources.data, sources.plan, eval_data=sources.eval_data
-                )
-            except Exception as error:
-                self._give_up(opening, error)
-                return
-            if retired := self._take_over(opening, project, sources, history):
-                retired.close()
-                gc.unfreeze()
-                gc.collect()
-            # A full collection of torch and a large model takes half a second, mid-gesture.
-            gc.freeze()
-
-        self._update(loading=sources.model, load_error=None)
-        threading.Thread(target=load, daemon=True).start()
+        with self._lock:
+            shown = self._unsketched()
+            again = shown.phase is Phase.OPEN and shown.sources.model == sources.model
+            attempt = _Attempt(sources, afresh, again)
+            if self._attempt and self._attempt.sources.model == sources.model:
+                attempt.held.extend(self._attempt.held)
+            self._attempt = attempt
+            self._update(loading=sources.model, load_error=None)
+        threading.Thread(target=self._load, args=[attempt], daemon=True).start()
 
     def painted(self) -> None:
         """A tab has the graph on screen."""
@@ -188,136 +109,174 @@ class Studio:
     def once_open(self, action: Callable[[], None]) -> None:
         """Acts at once or, under a sketch, as its project takes over. Actions keep their order."""
         with self._lock:
-            if self.now.sketch:
-                self._held.append(action)
-            else:
+            if self.now.phase is not Phase.SKETCHED:
                 action()
+            elif self._attempt and self._attempt.sources.model == self.now.sources.model:
+                self._attempt.held.append(action)
 
     def past_sketch(self) -> Snapshot:
         """Waits until no sketch is shown, and the actions that were held for it are done."""
         with self._changed:
-            self._changed.wait_for(lambda: not self.now.sketch)
+            self._changed.wait_for(lambda: self.now.phase is not Phase.SKETCHED)
             return self.now
 
     def close(self) -> None:
         with self._lock:
-            self._opening = None
-            project = self._unsketched().project
-            self.now = self._behind = Snapshot(self.now.sources, revision=self.now.revision + 1)
-            self._changed.notify_all()
+            self._attempt, project = None, self._unsketched().project
+            self._enter(Snapshot(self.now.sources))
         if project:
             project.close()
         gc.unfreeze()
 
-    def edit(self, label: str, change: Callable[["Project"], object], **sources: Any) -> None:
-        """Applies a change of the plan or the data, saves it, and publishes its prediction."""
-        with self._lock:
-            old, project = self.now, self.now.opened
-            change(project)
-            old.kept.save(replace(old.sources, **sources))
-            result = project.predict(wait=False)
-            settled = old.result and old.result.state != "predicted"
-            before = old.result if settled or not old.change else old.change.before
-            self.now = Snapshot(
-                replace(old.sources, **sources),
-                project,
-                old.keeper,
-                opening=old.opening,
-                loading=old.loading,
-                revision=old.revision + 1,
-            )
-            self._update(result=result, change=Change(label, before, result))
-
-    def keep(self, change: Callable[[Keeper], object], **sources: Any) -> None:
-        """Applies and saves a change that leaves the plan as it is."""
-        with self._lock:
-            change(self.now.kept)
-            self.now.kept.save(changed := replace(self.now.sources, **sources))
-            self._update(sources=changed)
-
-    def confirm(self) -> None:
-        """Predicts and lowers the current plan, unless that has begun."""
-
-        def lower(project: "Project", revision: int) -> None:
-            if not self.now.result:
-                self._repredict()
-            time.sleep(_HEAD_START)
-            if self.now.revision == revision:
-                project.probe(self._verdicts_landed)
-                self._land(revision, project.lower(lambda step: self._step(revision, step)))
-
-        self._start(_LOWER, lower)
-
-    def verify(self) -> None:
-        """Links and runs the current plan once it is lowered, unless that has begun."""
-
-        def verify(project: "Project", revision: int) -> None:
-            self._land(revision, project.verify(lambda step: self._step(revision, step)))
-
-        if _LOWER in self.now.answers:
-            self._start(VERIFY, verify)
-
-    def ask(self, key: Hashable, work: Callable[["Project"], T]) -> T | None:
-        """The answer for the current plan, or None while it is worked out, after lowering."""
-        if _LOWER in self.now.answers:
-            self._start(key, lambda project, _: work(project))
-        return self.now.answers.get(key)
-
-    def _unsketched(self) -> Snapshot:
-        return self._behind if self.now.sketch else self.now
-
-    def _show_sketch(self, opening: object, sources: Sources) -> None:
+    def _load(self, attempt: _Attempt) -> None:
+        sources, project = attempt.sources, None
         try:
-            sketch = sketch_model(sources.model)
+            attempt.stamps.take(sources.model, sources.data, sources.eval_data)
+            self._show_sketch(attempt)
+            import hetq
+
+            metric = self._metrics.get(sources.absolute().model)
+            project = hetq.open(
+                sources.model,
+                sources.data,
+                sources.plan,
+                eval_data=sources.eval_data,
+                metric=metric,
+            )
+            retired = self._take_over(attempt, project)
+        except Exception as error:
+            self._give_up(attempt, error)
+            retired = None if project is self.now.project else project
+        if retired:
+            retired.close()
+            gc.unfreeze()
+            gc.collect()
+        # A full collection of torch and a large model takes half a second, mid-gesture.
+        gc.freeze()
+
+    def _show_sketch(self, attempt: _Attempt) -> None:
+        try:
+            sketch = sketch_model(attempt.sources.model)
         except Exception:
             return  # Loading says what is wrong, or reads what a sketch cannot.
         with self._lock:
-            if not sketch or self._opening is not opening:
+            if not sketch or self._attempt is not attempt:
                 return
-            if self.now.sources.model != sources.model:
-                self._held.clear()
-            self._behind, revision = self._unsketched(), self.now.revision + 1
-            self.now = Snapshot(sources, sketch=sketch, opening=opening, revision=revision)
             self._painted.clear()
-            self._update(loading=sources.model)
+            sources = attempt.sources
+            self._enter(Snapshot(sources, sketch=sketch, opening=attempt, loading=sources.model))
         self._painted.wait(_PATIENCE)
 
-    def _give_up(self, opening: object, error: Exception) -> None:
+    def _give_up(self, attempt: _Attempt, error: Exception) -> None:
         with self._lock:
-            if self._opening is not opening:
+            if self._attempt is not attempt:
                 return
-            if self.now.sketch:
-                self._held.clear()
+            self._attempt, why = None, explain(error)
+            if self.now.phase is not Phase.SKETCHED:
+                self._update(loading=None, load_error=why)
+            elif self._behind.phase is Phase.OPEN:
                 # The work on the hidden project was dropped, so it is asked for again.
-                back, revision = self._behind, self.now.revision + 1
-                sources = back.sources if back.project else self.now.sources
-                self.now = Snapshot(
-                    sources, back.project, back.keeper, opening=back.opening, revision=revision
-                )
-            self._update(loading=None, load_error=explain(error))
+                self._enter(replace(_unworked(self._behind), loading=None, load_error=why))
+            else:
+                self._enter(Snapshot(attempt.sources, load_error=why))
 
-    def _take_over(
-        self, opening: object, project: "Project", sources: Sources, history: bool
-    ) -> "Project | None":
+    def _take_over(self, attempt: _Attempt, project: "Project") -> "Project | None":
         """Returns the project that is no longer needed."""
         from hetq.lowering.workers import warm_up
 
         with self._lock:
-            if self._opening is not opening:
+            if self._attempt is not attempt:
                 return project
-            retired, sketched = self._unsketched().project, self.now.opening is opening
-            held, self._held = self._held if sketched else [], []
-            keeper = Keeper(project, sources)
-            keeper.resume(history=history)
-            keeper.save(sources)
-            revision = self.now.revision + (not sketched)
-            self._behind = Snapshot(sources)
-            self.now = Snapshot(sources, project, keeper, opening=opening, revision=revision)
-            self._update()
+            earlier, keeper = self._unsketched(), Keeper(project, attempt.sources)
+            if earlier.keeper and earlier.keeper.problem:
+                self._unsaved[earlier.keeper.file] = earlier.keeper.contents()
+            unsaved = self._unsaved.pop(keeper.file, None)
+            keeper.resume(afresh=attempt.afresh, recall_data=not attempt.again, unsaved=unsaved)
+            opened = Snapshot(attempt.sources, project, keeper, opening=attempt)
+            self._attempt, self.stamps = None, attempt.stamps
+            self._enter(_saved(opened), new_revision=self.now.opening is not attempt)
             warm_up()
-            for action in held:
-                action()
-            return retired
+            while attempt.held:
+                attempt.held.pop(0)()
+            return earlier.project
+
+    def _unsketched(self) -> Snapshot:
+        return self._behind if self.now.phase is Phase.SKETCHED else self.now
+
+    def _enter(self, snapshot: Snapshot, *, new_revision: bool = True) -> None:
+        sketched = snapshot.phase is Phase.SKETCHED
+        self._behind = self._unsketched() if sketched else Snapshot(snapshot.sources)
+        self.now = replace(snapshot, revision=self.now.revision + new_revision)
+        self._update()
+
+    # From one revision to the next
+
+    def edit(self, label: str, change: Callable[[Plan], PlanSource]) -> None:
+        """`change` gets the plan as it is now, which another tab may just have edited."""
+        self.act(label, lambda project: project.edit(change(project.plan)))
+
+    def act(self, label: str, action: Callable[["Project"], object], **sources: Any) -> None:
+        """Commits an action, saves it, and publishes its prediction.
+
+        An action may refuse by raising, but only before it changes the project or its keeper.
+        If it leaves the plan and the data as they were, the revision and its work go on.
+        """
+        with self._lock:
+            old, project = self.now, self.now.opened
+            action(project)
+            new = _saved(replace(old, sources=replace(old.sources, **sources)))
+            if new.version is old.version:
+                self._update(sources=new.sources)
+                return
+            new = _unworked(new)
+            try:
+                result = project.predict(wait=False)
+                unsettled = old.change and old.step is Step.PREDICTED
+                before = old.change.before if old.change and unsettled else old.result
+                undoable = any(each is old.version for each in project.timeline.past[-1:])
+                new = replace(new, result=result, change=Change(label, before, result, undoable))
+            finally:
+                self._enter(new)
+
+    def keep(self, change: Callable[[Keeper], object]) -> None:
+        """Applies and saves a change that leaves the plan as it is."""
+        self.act("", lambda _: change(self.now.kept))
+
+    # The work on one revision
+
+    def build(self) -> None:
+        """Lowers, links and verifies the current plan, unless that has begun."""
+
+        def build(project: "Project", revision: int) -> None:
+            if not self.now.result:
+                self._repredict()
+            steps = {
+                Step.LOWERED: project.lower,
+                Step.LINKED: project.link,
+                Step.CHECKED: project.verify,
+            }
+            for step, work in steps.items():
+                time.sleep(_HEAD_START)
+                if self.now.revision != revision:
+                    return
+                if step is Step.LOWERED:
+                    project.probe(self._verdicts_landed)
+                self._land(revision, step, work(lambda progress: self._report(revision, progress)))
+
+        self._start(BUILD, build)
+
+    def ask(
+        self,
+        seen: Snapshot,
+        key: Hashable,
+        work: Callable[["Project"], T],
+        after: Step = Step.LOWERED,
+    ) -> T | None:
+        """The answer for the snapshot that a tab has `seen`, or None while it is worked out."""
+        with self._lock:
+            if seen.revision == self.now.revision and seen.step >= after:
+                self._start(key, lambda project, _: work(project))
+        return seen.answers.get(key)
 
     def _verdicts_landed(self) -> None:
         """Verdicts come in bursts, and one new prediction serves a whole burst."""
@@ -363,17 +322,17 @@ class Studio:
 
         threading.Thread(target=run, daemon=True).start()
 
-    def _step(self, revision: int, progress: Progress) -> None:
+    def _report(self, revision: int, progress: Progress) -> None:
         with self._lock:
             shown = self.now.result
             if self.now.revision == revision:
                 pending = not shown or shown.state == "predicted"
                 self._update(progress=progress, result=(pending and progress.result) or shown)
 
-    def _land(self, revision: int, result: Result) -> None:
+    def _land(self, revision: int, step: Step, result: Result) -> None:
         with self._lock:
             if self.now.revision == revision:
-                self._update(result=result, progress=None)
+                self._update(step=step, result=result, progress=None)
 
     def _update(self, **changes: Any) -> None:
         with self._lock:
@@ -381,3 +340,21 @@ class Studio:
             self._changed.notify_all()
             for listener in tuple(self.listeners):
                 listener()
+
+
+def _saved(now: Snapshot) -> Snapshot:
+    """Saves the project, and gives the snapshot with its present plan and data."""
+    version = now.opened.timeline.present
+    data, eval_data = (
+        each if isinstance(each, str) else None
+        for each in (version.datasets.data, version.datasets.eval_data)
+    )
+    sources = replace(now.sources, data=data, eval_data=eval_data)
+    now.kept.colours = numbered(now.kept.colours, (now.version or version).plan, version.plan)
+    now.kept.save(sources)
+    return replace(now, sources=sources, version=version, numbers=now.kept.colours)
+
+
+def _unworked(now: Snapshot) -> Snapshot:
+    parts = now.sources, now.project, now.keeper, now.version, now.numbers
+    return Snapshot(*parts, opening=now.opening, loading=now.loading)

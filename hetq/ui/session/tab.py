@@ -1,17 +1,22 @@
 """What one browser tab is looking at. The project itself is the studio's."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from hetq.costs import Costs
 from hetq.graph.model import Node, Stage
 from hetq.plan import Plan
-from hetq.result import NodeError, Preview, Rescale, Result
+from hetq.plan.rules import requested_targets
+from hetq.result import UNCALIBRATED, NodeError, Preview, Rescale, Result
 from hetq.ui.canvas.overlays import OVERLAYS, Facts, Overlay
 from hetq.ui.canvas.pane import Pane
-from hetq.ui.canvas.views import View, aten_view, lowered_view
-from hetq.ui.session.studio import ERRORS, Studio, explain
+from hetq.ui.canvas.views import View, aten_view, found_in, lowered_view
+from hetq.ui.session.drafts import Drafts
+from hetq.ui.session.snapshot import ERRORS, Step
+from hetq.ui.session.studio import Studio, explain
 from hetq.ui.session.totals import Totals
 
 LEAST_ZOOM = {"overview": 0.6, "all": 0.15, "none": 0.15}
@@ -34,17 +39,28 @@ class TableOrder:
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """An ETDump. It is of one revision's program."""
+    """An ETDump. It holds for as long as the plan and the data give the same program."""
 
-    revision: int
+    program: object
     path: str
     mhz: float
 
 
+@dataclass(frozen=True)
+class Bookmark:
+    """Where a tab was in one model. It outlasts a reload, and a visit to another model."""
+
+    stages: tuple[Stage, ...] = ("aten",)
+    selection: frozenset[str] = frozenset()
+    drafts: Drafts = field(default_factory=Drafts)
+    trace: Trace | None = None
+
+
 class Tab:
-    def __init__(self, studio: Studio) -> None:
+    def __init__(self, studio: Studio, bookmarks: dict[str, Bookmark] | None = None) -> None:
         self.studio = studio
         self.now = studio.now
+        self._bookmarks = {} if bookmarks is None else bookmarks
         self.page = "explorer"
         self.read_only = False
         """Whether its panels are for the offline report."""
@@ -56,12 +72,15 @@ class Tab:
         self._reset()
 
     def _reset(self) -> None:
-        self.panes = [Pane("aten", self.panes[0].room)]
+        mark = self._bookmarks.get(self.now.sources.model, Bookmark())
+        rooms = [pane.room for pane in (*self.panes, self.panes[0])]
+        self.panes = [Pane(stage, room) for stage, room in zip(mark.stages, rooms, strict=False)]
+        self.drafts = deepcopy(mark.drafts)
         self.drawn = False
         """Whether the graph is on screen. Until then nothing else may take time."""
-        self.selection: frozenset[str] = frozenset()
+        self.selection = mark.selection.intersection(self.now.graph.nodes if self.now.model else ())
         """Names in the ATen graph, whichever view they were selected in."""
-        self.focus: Node | None = None
+        self.focus: tuple[Pane, Node] | None = None
         """The clicked node, where it is not one of the ATen graph."""
         self.query = ""
         self.dragging = False
@@ -70,14 +89,14 @@ class Tab:
         self.finding: str | None = None
         self.order = TableOrder()
         self.dialog: Dialog | None = None
-        self.download_revision: int | None = None
-        """The revision whose program this tab is waiting to download."""
+        self.awaited: tuple[int, str] | None = None
+        """The revision whose program this tab is waiting for, and the download that needs it."""
         self.corrected: frozenset[str] = frozenset()
         self.compared: str | None = None
         """The variant that the second pane shows."""
         self.plan_error: tuple[int, str] | None = None
         """Why the typed plan was refused, and under which revision."""
-        self.trace: Trace | None = None
+        self.trace = mark.trace
         self._totals = Totals((), None)
         self._told: set[str] = set()
         self._overlay: tuple[tuple[object, ...], Overlay] | None = None
@@ -85,6 +104,8 @@ class Tab:
     def catch_up(self) -> None:
         """Takes the studio's latest snapshot, and asks for what this tab still lacks."""
         old, now = self.now, self.studio.now
+        if old.model:
+            self._bookmarks[old.sources.model] = self._bookmark()
         if self.holding and not now.sketch:
             now, self.holding = self.studio.past_sketch(), False
         self.now = now
@@ -101,12 +122,8 @@ class Tab:
         if now.result is not old.result:
             self._note_corrections()
         if self.drawn:
-            self.studio.confirm()
+            self.studio.build()
             self._tell_of_saving()
-        linking = self.page in ("boundaries", "debug", "accuracy", "cost") or self.variant
-        timing = OVERLAYS[self.overlay_name].needs_costs
-        if linking or timing or self.download_revision == now.revision:
-            self.studio.verify()
         self._deliver()
         for pane in self.panes:
             self._supply(pane)
@@ -116,6 +133,15 @@ class Tab:
     @property
     def result(self) -> Result | None:
         return self.now.result if self.drawn else None
+
+    @property
+    def verified(self) -> bool:
+        """Whether the program has passed, and every pane shows it."""
+        return self.drawn and self.now.passed and not any(pane.stale for pane in self.panes)
+
+    @property
+    def found(self) -> frozenset[str]:
+        return found_in(self.now.graph, tuple(p.view for p in self.panes if p.view), self.query)
 
     @property
     def selected_ops(self) -> list[str]:
@@ -142,14 +168,23 @@ class Tab:
     def variant_result(self) -> Result | None:
         if not (plan := self.variant):
             return None
-        return self.studio.ask(self.variant_key, lambda project: project.try_plan(plan))
+        return self.studio.ask(self.now, self.variant_key, lambda project: project.try_plan(plan))
+
+    def files_meant(self, fields: Mapping[str, str | None]) -> dict[str, str | None]:
+        """The Open form begins with the open model's files. Another model gets only typed ones."""
+        own, typed = asdict(self.now.sources), self.drafts.of("open")
+        other = self.now.project and fields["model"] != own["model"]
+        return {
+            role: None if other and role not in typed and name == own[role] else name
+            for role, name in fields.items()
+        }
 
     def compare(self, variant: str | None) -> None:
         self.compared, self.overlay_name = variant, "actual"
         self.set_stages(["aten", "aten"] if variant else ["aten"])
 
     def rescales(self, names: Collection[str]) -> list[Rescale]:
-        delegates = self.result.delegates if self.result else ()
+        delegates = self.result.delegates if self.result and self.now.linked else ()
         found = [each for one in delegates for each in one.rescales if each.node in names]
         order = {name: at for at, name in enumerate(self.now.graph.nodes)} if found else {}
         return sorted(found, key=lambda each: order[each.node])
@@ -163,16 +198,25 @@ class Tab:
         if not self._overlay or any(
             a is not b for a, b in zip(inputs, self._overlay[0], strict=True)
         ):
-            self._overlay = inputs, kind.make(Facts(self.now.graph, self.result, errors, costs))
+            facts = Facts(self.now.graph, self.result, self.now.colours(), errors, costs)
+            self._overlay = inputs, kind.make(facts)
         return self._overlay[1]
 
     def errors(self) -> Mapping[str, NodeError] | None:
-        self.studio.ask(ERRORS, lambda project: project.node_errors())
-        return self.now.answers.get(ERRORS)
+        return self.studio.ask(self.now, ERRORS, lambda project: project.node_errors())
 
     @property
     def current_trace(self) -> Trace | None:
-        return self.trace if self.trace and self.trace.revision == self.now.revision else None
+        return self.trace if self.trace and self.trace.program == self.program else None
+
+    @property
+    def program(self) -> object:
+        """All that decides the `.pte`, which figures, requirements and wording do not."""
+        plan = self.now.plan
+        kinds = {n: t.model_copy(update={"speed": None}) for n, t in plan.targets.items()}
+        asked = [kinds[target] for target in requested_targets(plan, self.now.graph).values()]
+        rest = plan.model_dump(exclude={"targets", "default", "rules", "pins", "device", "require"})
+        return self.now.subject, asked, kinds[plan.default], rest
 
     @property
     def costs_key(self) -> Hashable:
@@ -182,9 +226,7 @@ class Tab:
         """Timed only once verifying has ended, so that the two do not compete."""
         trace = self.current_trace
         options: dict[str, Any] = {"etdump": trace.path, "etdump_mhz": trace.mhz} if trace else {}
-        if self.now.checked:
-            self.studio.ask(self.costs_key, lambda project: project.costs(**options))
-        return self.now.answers.get(self.costs_key)
+        return self.studio.ask(self.now, self.costs_key, lambda p: p.costs(**options), Step.CHECKED)
 
     def select(self, names: Iterable[str], *, reveal: bool = False) -> None:
         self.selection = frozenset(names).intersection(self.now.graph.nodes)
@@ -206,6 +248,8 @@ class Tab:
         ]
         for at, pane in enumerate(self.panes):
             pane.room = pane.room or kept.get(at, kept[0]).room
+        if self.focus and self.focus[0] not in self.panes:
+            self.focus = None
 
     def once_open(self, action: Callable[[], None]) -> None:
         """For an edit, which may be made while there is only a sketch."""
@@ -227,6 +271,10 @@ class Tab:
     def say(self, text: str, tone: Literal["plain", "warning", "error"] = "plain") -> None:
         self.effect("toast", text=text, tone=tone)
 
+    def _bookmark(self) -> Bookmark:
+        stages = tuple(pane.stage for pane in self.panes[: 1 if self.compared else None])
+        return Bookmark(stages, self.selection, self.drafts, self.trace)
+
     def _leave_sketch(self) -> None:
         """The picture stays as it is, unless the project's graph is not the one that was drawn."""
         view = aten_view(self.now.graph)
@@ -241,16 +289,17 @@ class Tab:
         if stage == "aten":
             view: View | None = pane.view or aten_view(graph)
         else:
-            result = self.now.result
-            # Linking changes the q/dq nodes on the boundaries.
-            key = (stage, result and result.state)
-            self.studio.ask(key, lambda project: lowered_view(project, stage, result))
-            view = self.now.answers.get(key) or pane.view
-            pane.stale = not {key, (stage, "confirmed")} & self.now.answers.keys()
-            pane.failure = self.now.failures.get(key) or self.now.failure
+            # Linking changes the q/dq nodes on the boundaries, and scales far from them.
+            work = partial(lowered_view, stage=stage, result=self.now.result)
+            view = self.studio.ask(self.now, stage, work, Step.LINKED) or pane.view
+            pane.stale = stage not in self.now.answers
+            pane.failure = self.now.failures.get(stage) or self.now.failure
         if view and pane.room and view is not pane.view:
             first = pane.view is None
             pane.load(view)
+            if self.focus and self.focus[0] is pane:
+                twin = view.twin(self.focus[1])
+                self.focus = (pane, twin) if twin else None
             if pane.untouched:
                 self.fit(self.panes.index(pane), LEAST_ZOOM["overview"])
             if first and self.selection:
@@ -281,20 +330,21 @@ class Tab:
                 self.say(f"The prediction was corrected for {count} of the ops.", "warning")
 
     def _deliver(self) -> None:
-        now = self.now
-        if self.download_revision is None:
+        if self.awaited is None:
             return
-        if self.download_revision != now.revision:
+        now, (revision, download) = self.now, self.awaited
+        if revision != now.revision:
             self.say("The plan changed, so the build was dropped.", "warning")
         elif now.failure:
             self.say(now.failure, "error")
         elif not now.result or not now.checked:
             return
         elif now.result.pte:
-            self.effect("download", url="/hetq/download/pte")
-        elif now.result.ok:
-            self.say("A target is only simulated, so there is no program to download.", "warning")
+            self.effect("download", url=f"/hetq/download/{download}")
+        elif now.result.ok and (why := now.result.withheld):
+            fields = {"why": why, "download": download, "needs_data": why.kind == UNCALIBRATED}
+            self.dialog = Dialog("withheld", fields)
         else:
             self.say("The program failed its checks, so there is nothing to download.", "error")
             self.effect("navigate", page="debug")
-        self.download_revision = None
+        self.awaited = None
