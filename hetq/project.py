@@ -145,12 +145,10 @@ class Project:
 
     def restore(self, past: Iterable[Plan], plan: Plan, future: Iterable[Plan]) -> None:
         """Replaces the history with these plans, all on the data in force."""
-
-        def versions(plans: Iterable[Plan]) -> tuple[Version, ...]:
-            return tuple(Version(each, self._timeline.present.datasets) for each in plans)
-
         with self._editing:
-            self.adopt(Timeline(versions(past), *versions([plan]), versions(future)))
+            datasets = self._timeline.present.datasets
+            before, after = (tuple(Version(p, datasets) for p in plans) for plans in (past, future))
+            self.adopt(Timeline(before, Version(plan, datasets), after))
 
     def adopt(self, timeline: Timeline) -> None:
         """Every change of the project ends here. All that can be refused comes first."""

@@ -32,6 +32,8 @@ GRAPH = Graph(
         ({"modules": ["layer1"]}, {"conv", "relu", "conv_1", "relu_1"}),
         ({"modules": ["layer1.*.conv"]}, {"conv", "conv_1"}),
         ({"modules": ["heads[0]"]}, {"odd"}),
+        ({"modules": ["*"]}, set(GRAPH.nodes)),
+        ({"modules": ["*"], "auto": True}, GRAPH.nodes.keys() - {"add"}),
         ({"ops": ["relu"]}, {"relu", "relu_1"}),
         ({"ops": ["aten.conv2d"], "modules": ["layer1"]}, {"conv", "conv_1"}),
     ],

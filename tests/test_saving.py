@@ -127,6 +127,28 @@ def test_a_plan_file_that_changed_meanwhile_is_one_undo_from_the_saved_plan(tmp_
     assert again.plan == project.plan
 
 
+def test_a_project_saved_without_a_digest_of_its_graph_outlasts_another_model_of_its_name():
+    file_of("demo:digits").parent.mkdir(parents=True)
+    shutil.copy(FIXTURES / "project-v1.json", file_of("demo:digits"))
+    kept(layers("one"), "demo:digits")[2]()
+    project = kept("demo:digits", "demo:digits")[0]
+    assert (project.plan, project.can_undo) == (load_plan(FIXTURES / "plan-v1.json"), True)
+
+
+def test_data_comes_back_with_its_project_and_is_missed_aloud(tmp_path):
+    torch.save(torch.ones(3, 2), data := tmp_path / "samples.pt")
+    project, _, save = kept(layers("one"))
+    project.place("b", modules=["one"])
+    project.set_data(str(data))
+    save()
+    assert kept(layers("one"))[0].data_name == "samples.pt"
+    data.unlink()
+    assert project.undo() and project.redo() and project.data_name == "samples.pt"
+    again, keeper, _ = kept(layers("one"))
+    assert (again.data_name, again.plan) == (None, project.plan)
+    assert "samples.pt" in keeper.notes[0]
+
+
 def test_another_server_s_save_and_a_later_or_damaged_file_are_not_lost():
     (first, _, save_first), (_, second, save_second) = kept(layers("one")), kept(layers("one"))
     first.place("b", modules=["one"])

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
+from tiny import save_all
 from ui_driver import HETQ, PLUGIN, App, Server
 
 
@@ -37,5 +38,16 @@ def shared_app(chromium, server):
 def app(shared_app):
     """The demo on its own plan, with all groups open and nothing selected."""
     shared_app.reset()
+    yield shared_app
+    assert shared_app.take_problems() == []
+
+
+@pytest.fixture
+def tiny(shared_app, tmp_path):
+    """A new project of the tiny model, whose files are in `tmp_path`."""
+    shared_app.press("Escape")
+    shared_app.go("Explorer")
+    shared_app.opened(lambda: shared_app.open(**save_all(tmp_path)))
+    shared_app.press("v", "e")
     yield shared_app
     assert shared_app.take_problems() == []

@@ -160,6 +160,7 @@ def test_control_flow_is_placed_as_a_unit_and_the_edit_survives_a_kill(
         assert {"cond.true#1", "cond.false#1", "while_loop.body#1"} <= set(app.boxes())
         app.click("cond/true/mul")
         expect(app.dock).to_contain_text("aten.mul")
+        assert app.dock.locator("[data-inputs] .mono").all_text_contents() == ["relu"]
         app.press("2")
         app.click("tanh")
         app.press("2")

@@ -2,6 +2,10 @@
 
 import http.client
 import json
+import os
+import re
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,7 +17,16 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from hetq.resources import resource
+from hetq.ui.server import peers
 
+AS_NOBODY = """
+import os, socket, sys
+os.setuid(65534)
+client = socket.socket()
+client.connect((b"127.0.0.1", int(sys.argv[1])))
+client.sendall(sys.argv[2].encode())
+print(client.recv(100).split()[1].decode())
+"""
 ODD = "<img src=x onerror=window.ran=1>'\"**b**"
 FACTORY = f"""
 import pathlib, torch
@@ -62,6 +75,39 @@ def test_an_upload_stays_in_its_folder_and_may_be_large(server):
     path.unlink()
 
 
+def test_an_upload_has_the_limit_of_its_kind_of_file(server):
+    assert status(server, "/hetq/upload?name=m.pt2", "POST", Content_Length=str(17 << 30)) == 413
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    connection.request("POST", "/hetq/upload?name=p.json&role=plan", [bytes(8 << 20), b"{}"])
+    assert connection.getresponse().read() == b"p.json is over the limit of 8 MiB."
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can run a client as another user")
+def test_another_user_is_refused_unless_they_have_the_token(server, app):
+    def as_nobody(path, *headers):
+        lines = [f"GET {path} HTTP/1.1", f"Host: 127.0.0.1:{server.port}", *headers, "", ""]
+        command = [sys.executable, "-c", AS_NOBODY, str(server.port), "\r\n".join(lines)]
+        return int(subprocess.check_output(command))
+
+    upgrade = ["Connection: Upgrade", "Upgrade: websocket", "Sec-WebSocket-Version: 13"]
+    upgrade.append("Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==")
+    for path in ("/", "/hetq/download/plan.json", "/_stcore/health"):
+        assert (as_nobody(path), status(server, path)) == (403, 200)
+    assert as_nobody("/hetq/socket", *upgrade) == 403
+    assert as_nobody("/", "Cookie: hetq_token=guess") == 403
+    token = re.search(r"token=(\S+)", server.log.read_text())[1]
+    assert as_nobody("/hetq/socket", *upgrade, f"Cookie: hetq_token={token}") == 101
+
+
+@pytest.mark.parametrize("owned", [peers.is_own, peers.owned_by_process])
+def test_a_connection_is_the_owners_only_while_it_is_open(owned):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()) as client:
+            ends = client.getsockname(), client.getpeername()
+            assert owned(*ends)
+        assert not owned(*ends)
+
+
 def test_bad_files_are_named_and_leave_the_project_open(app, tmp_path):
     app.open(model=tmp_path / "missing.pt2")
     expect(app.dialog.get_by_role("alert")).to_contain_text("missing.pt2")
@@ -73,12 +119,13 @@ def test_bad_files_are_named_and_leave_the_project_open(app, tmp_path):
     assert app.runs_on("conv2d") == "npu_a"
 
 
-def test_starting_over_drops_the_edits(app):
+def test_starting_over_drops_the_edits_until_it_is_undone(app):
     app.click("stem#1")
     app.press("4", "o")
-    app.button("Start over").click()
-    expect(app.button("Undo")).to_be_disabled()
+    app.opened(app.button("Start over").click)
     expect(app.target("npu_a")).to_contain_text("17 ops")
+    app.press("Control+z")
+    expect(app.target("npu_a")).to_contain_text("14 ops")
 
 
 def test_a_model_data_and_a_plan_can_be_uploaded(app):

@@ -64,6 +64,10 @@ def test_an_uploaded_etdump_is_laid_over_the_graph(app, tmp_path):
     app.button("Lay it over the graph").click()
     expect(app.dock).to_contain_text("measured on the device", timeout=PATIENCE_MS)
     expect(app.page.get_by_label("Colour by")).to_have_value("device_time")
+    app.page.get_by_label("CPU, GMAC/s").fill("2")
+    app.button("Save in the plan").click()
+    app.verified()
+    expect(app.dock).to_contain_text("measured on the device", timeout=PATIENCE_MS)
 
 
 def test_a_search_can_be_cancelled_and_its_plans_applied_and_undone(app):

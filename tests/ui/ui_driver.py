@@ -108,6 +108,43 @@ class App:
         self.settle()
         expect(self.canvas()).to_have_attribute("data-hetq-state", "confirmed", timeout=PATIENCE_MS)
 
+    def verified(self):
+        self.settle()
+        expect(self.canvas()).to_have_attribute("data-hetq-verified", "true", timeout=PATIENCE_MS)
+        self.send(do="hover", target=None)  # the panel is answered after the canvas
+        return True
+
+    def send(self, **command):
+        """A gesture whose control is on another page."""
+        script = '(root, detail) => root.dispatchEvent(new CustomEvent("run", { detail }))'
+        self.page.locator("#hetq").evaluate(script, command)
+        self.settle()
+
+    def use_plan(self, plan):
+        self.send(do="edit_plan", fields={"text": json.dumps(plan)})
+
+    def opened(self, action):
+        """Until the model that the action opens has taken over."""
+        before = self.canvas().get_attribute("data-hetq-revision")
+        action()
+        expect(self.canvas()).not_to_have_attribute("data-hetq-revision", before)
+        expect(self.button("Download .pte")).to_be_enabled()
+        self.settle()
+
+    def show(self, stage, pane=0):
+        """A view with all its groups open."""
+        if pane and not self.canvas(1).is_visible():
+            self.press("s")
+        self.page.locator(".pane").nth(pane).get_by_role("button", name=stage).click()
+        self.verified()
+        self.send(do="depth", depth="all", pane=pane)
+
+    def titled(self, title):
+        return [id for id, box in self.boxes().items() if box["title"] == title]
+
+    def fetch(self, suffix):
+        return self.page.request.get(f"{self.url}/hetq/download/{suffix}", timeout=PATIENCE_MS)
+
     def canvas(self, pane=0):
         return self.page.locator("canvas.graph").nth(pane)
 
@@ -201,7 +238,7 @@ class App:
         return self.download(self.page.locator(".menu button", has_text=name))
 
     def plan(self):
-        return self.page.request.get(f"{self.url}/hetq/download/plan.json").json()
+        return self.fetch("plan.json").json()
 
     def runs_on(self, id):
         return self.table("paint")[id]["note"]
