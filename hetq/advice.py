@@ -67,6 +67,10 @@ class Adviser:
             engine.probe({adapters[target]: units}, work)
 
 
+def without_fixes(result: Result) -> Result:
+    return replace(result, findings=tuple(replace(each, fixes=()) for each in result.findings))
+
+
 def _fallbacks(result: Result) -> int:
     return sum(node.fell_back for node in result.nodes.values())
 

@@ -80,7 +80,7 @@ class _Survey:
         self.choices: dict[Choice, Lowering] = survey(engine, now.plan, self.blocks, pinned, work)
         self.judge = Judge(engine, self.blocks, self.choices, data.data, work)
         self.alone = self.judge.each_alone(list(self.choices), data.few)
-        db = {choice: accuracy.sqnr_db for choice, accuracy in self.alone.items()}
+        db = {choice: accuracy.closeness_db for choice, accuracy in self.alone.items()}
         followers, numbers = now.predict().followers, range(len(self.blocks))
         nodes = (tuple(n for u in units for n in followers.get(u, ())) for units in self.blocks)
         self.sensitivity = Sensitivity(
@@ -106,7 +106,7 @@ class _Built:
 
     @property
     def sqnr_db(self) -> float:
-        return min((each.sqnr_db for each in self.accuracies), default=-math.inf)
+        return min((each.closeness_db for each in self.accuracies), default=-math.inf)
 
     @property
     def price(self) -> Price:
@@ -171,7 +171,7 @@ class Search:
         self._prices = prices(
             self._engine, now.plan, found.blocks, found.choices, self._stopwatch, self._timed
         )
-        noise = {choice: power(alone.sqnr_db) for choice, alone in found.alone.items()}
+        noise = {choice: power(alone.closeness_db) for choice, alone in found.alone.items()}
         solver = Solver(self._prices, noise, self._in_a_worker)
         limits = {BYTES: require.max_pte_bytes, DELEGATES: require.max_delegates}
         solver.limits = {entry: most for entry, most in limits.items() if most is not None}
@@ -263,7 +263,7 @@ class Search:
         # Explaining a missed floor takes long, and only the plan that is given back needs it.
         lenient = plan.require.model_copy(update={"min_sqnr_db": None})
         revision = self._now.with_plan(plan.model_copy(update={"require": lenient}))
-        verified = revision.verify(revision.confirm(work), work)
+        verified = revision.verify(revision.confirm(work), work, explain=False)
         accuracy, held_out, costs = verified.result.accuracy, None, None
         if accuracy and verified.verification:
             held_out = self._held_out(accuracy, verified.verification.tally)
@@ -276,16 +276,17 @@ class Search:
     def _held_out(self, accuracy: Accuracy, tally: Tally) -> Accuracy | None:
         evaluation = self._now.workload.evaluation
         seen = self._data.positions if self._data.data.samples == evaluation.samples else ()
-        unseen = [each.of_sample(n) for n, each in tally.each.items() if n not in seen]
+        unseen = {number for number in range(accuracy.samples) if number not in seen}
         if not unseen or self._engine.model.state:
             return None
-        return sum(unseen, Tally()).accuracy(accuracy.measured_on, True, bool(evaluation.labels))
+        found = evaluation.accuracy(self._engine.model, tally.only(unseen), accuracy.measured_on)
+        return replace(found, held_out=True)
 
     def _learn(self, placement: Placement, built: _Built) -> None:
         """Corrects what the solver and the simulation assume by what the build showed."""
         result, require, solver = built.verified.result, self._require, self._solver
         proposer, predicted = self._proposer, self._prices.of(placement)
-        simulated = proposer.simulated[placement].sqnr_db
+        simulated = proposer.simulated[placement].closeness_db
         if not built.meets:
             proposer.failed.add(placement)
         if built.accuracies and not all(map(self._clears, built.accuracies)):
@@ -382,6 +383,6 @@ class Search:
             else:
                 continue
             host, unpriced, device = (max(0.0, float(price[tier])) for tier in TIERS)
-            plan, figures = self._plan(placement), (accuracy.sqnr_db, accuracy.measured_on)
+            plan, figures = self._plan(placement), (accuracy.closeness_db, accuracy.measured_on)
             found.append(Candidate(plan, host, device, unpriced, *figures, bool(built), meets))
         return sorted(found, key=lambda c: (c.host_seconds, c.unpriced_bytes, c.device_seconds))

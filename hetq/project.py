@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
 
-from hetq.advice import Adviser
+from hetq.advice import Adviser, without_fixes
 from hetq.analysis.situation import Situation
 from hetq.analysis.verify import simulate
 from hetq.analysis.views import view
@@ -248,11 +248,15 @@ class Project:
         """What each target would do with these ops, from the verdicts so far."""
         return self._now.preview(nodes)
 
-    def lower(self, progress: OnProgress = None) -> Result:
-        """Confirms the partition by really lowering each region that has changed."""
+    def lower(self, progress: OnProgress = None, *, fixes: bool = True) -> Result:
+        """Confirms the partition by really lowering each region that has changed.
+
+        Without `fixes` it does not wait for them to be tried, and its findings have none.
+        """
         now = (adviser := self._adviser).now
         work = self._work(now, progress)
-        return adviser.vetted(now.result(self._confirm(now, work)), work)
+        result = now.result(self._confirm(now, work))
+        return adviser.vetted(result, work) if fixes else without_fixes(result)
 
     def link(self, progress: OnProgress = None) -> Result:
         """`lower`, with the hand-offs, qparams and rescales that the program will have.
@@ -410,9 +414,7 @@ class Project:
         return Work(current, report)
 
     def _predicted(self, now: Revision) -> Result:
-        """Without fixes, which take time to try."""
-        result = now.result(self._show(now, now.predict()))
-        return replace(result, findings=tuple(replace(f, fixes=()) for f in result.findings))
+        return without_fixes(now.result(self._show(now, now.predict())))
 
     def _confirm(self, now: Revision, work: Work) -> Situation:
         return self._show(now, now.confirm(work))

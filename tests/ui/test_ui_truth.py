@@ -202,7 +202,7 @@ def test_a_plan_that_misses_its_floor_fails_in_the_header_and_in_the_report(tiny
 
 def test_a_clicked_node_follows_its_target_and_a_refused_direct_hand_off_says_why(tiny):
     tiny.show("Quantized")
-    tiny.click(tiny.titled("add")[-1])
+    tiny.click(max(tiny.titled("add")))
     expect(tiny.dock.locator("[data-outputs]")).to_contain_text("int8")
     wide = json.loads(json.dumps(PLAN)) | {"handoff": "direct"}
     wide["targets"]["npu"]["quantization"] = "a16w8"

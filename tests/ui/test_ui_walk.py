@@ -21,7 +21,7 @@ from hetq.ui.session.studio import Studio
 from hetq.ui.session.tab import Tab
 
 PLAN = {
-    "targets": {"a": {"backend": "portable"}, "b": {"backend": "xnnpack", "quantization": "none"}},
+    "targets": {"a": {"backend": "portable"}, "b": {"backend": "portable"}},
     "default": "a",
 }
 
@@ -176,7 +176,7 @@ class Walk:
             "edit_plan", fields={"text": json.dumps(PLAN | {"require": {"max_delegates": 9}})}
         )
         self.accepted("place", target="a", ops=["add"])
-        fields = {"name": "renamed", "backend": "xnnpack", "quantization": "none"}
+        fields = {"name": "renamed", "backend": "portable"}
         self.accepted("save_target", fields=fields, editing="b")
         found = self.studio.searcher.about(self.studio.now.subject).proposal.candidates
         self.accepted("apply_candidate", index=next(n for n, c in enumerate(found) if c.plan.rules))

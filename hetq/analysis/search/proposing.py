@@ -26,7 +26,7 @@ def power(db: float) -> float:
 def clears(accuracy: Accuracy, floor: float, top1_drop: float | None) -> bool:
     drop = accuracy.top1_drop
     close = top1_drop is None or (drop is not None and drop <= top1_drop)
-    return close and accuracy.sqnr_db >= floor
+    return close and accuracy.closeness_db >= floor
 
 
 class Proposer:
@@ -101,7 +101,7 @@ class Proposer:
 
     def _margin(self, placement: Placement) -> float:
         """In dB over the bar."""
-        return self.simulated[placement].sqnr_db - self.bar
+        return self.simulated[placement].closeness_db - self.bar
 
     def _undercut(self, tier: int) -> None:
         """Tries the most accurate placements that are cheaper than the best so far."""

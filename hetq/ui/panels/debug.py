@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 
 from hetq.result import Result
-from hetq.ui import text
 from hetq.ui.panels.markup import render
 from hetq.ui.session.snapshot import finding_key
 from hetq.ui.session.tab import Tab
@@ -14,7 +13,7 @@ _MEASURES: Mapping[str, Callable[[Result], str | None]] = {
     "Moved ops": lambda result: str(sum(node.fell_back for node in result.nodes.values())),
     "Delegates": lambda result: str(len(result.delegates)),
     "Boundaries": lambda result: str(len(result.boundaries)),
-    "SQNR": lambda result: text.decibels(result.accuracy.sqnr_db) if result.accuracy else None,
+    "SQNR": lambda result: result.accuracy.headline if result.accuracy else None,
 }
 
 

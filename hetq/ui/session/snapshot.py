@@ -69,11 +69,13 @@ class Snapshot:
     loading: str | None = None
     load_error: str | None = None
     revision: int = 0
-    """Counts edits. Work that began under another revision is dropped."""
+    """Counts edits."""
     step: Step = Step.PREDICTED
     result: Result | None = None
     change: Change | None = None
     progress: Progress | None = None
+    program: object = field(default_factory=object)
+    """What the answers are about. It is new with each revision, and if verifying moves ops."""
     asked: frozenset[Hashable] = frozenset()
     answers: Mapping[Hashable, Any] = field(default_factory=dict)
     failures: Mapping[Hashable, str] = field(default_factory=dict)

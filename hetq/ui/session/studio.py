@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -250,8 +251,8 @@ class Studio:
         def build(project: "Project", revision: int) -> None:
             if not self.now.result:
                 self._repredict()
-            steps = {
-                Step.LOWERED: project.lower,
+            steps: dict[Step, Callable[..., Result]] = {
+                Step.LOWERED: partial(project.lower, fixes=False),
                 Step.LINKED: project.link,
                 Step.CHECKED: project.verify,
             }
@@ -274,7 +275,7 @@ class Studio:
     ) -> T | None:
         """The answer for the snapshot that a tab has `seen`, or None while it is worked out."""
         with self._lock:
-            if seen.revision == self.now.revision and seen.step >= after:
+            if seen.program is self.now.program and seen.step >= after:
                 self._start(key, lambda project, _: work(project))
         return seen.answers.get(key)
 
@@ -302,23 +303,31 @@ class Studio:
 
     def _start(self, key: Hashable, work: Callable[["Project", int], object]) -> None:
         with self._lock:
-            project, revision = self.now.project, self.now.revision
+            project, revision, program = self.now.project, self.now.revision, self.now.program
             if project is None or key in self.now.asked:
                 return
             self._update(asked=self.now.asked | {key})
 
-        def run() -> None:
-            try:
-                outcome, value = "answers", work(project, revision)
-            except Superseded:
-                return
-            except Exception as error:
-                if self.now.revision != revision:
-                    return
-                outcome, value = "failures", explain(error)
+        def current() -> bool:
+            """The build is of the revision, whichever program that comes to."""
             with self._lock:
-                if self.now.revision == revision:
-                    self._update(**{outcome: {**getattr(self.now, outcome), key: value}})
+                return self.now.revision == revision and (
+                    key == BUILD or self.now.program is program
+                )
+
+        def run() -> None:
+            while current():
+                try:
+                    outcome, value = "answers", work(project, revision)
+                except Superseded:
+                    time.sleep(_BURST)  # a job that it shared with stale work may have been stopped
+                    continue
+                except Exception as error:
+                    outcome, value = "failures", current() and explain(error)
+                with self._lock:
+                    if current():
+                        self._update(**{outcome: {**getattr(self.now, outcome), key: value}})
+                return
 
         threading.Thread(target=run, daemon=True).start()
 
@@ -331,8 +340,13 @@ class Studio:
 
     def _land(self, revision: int, step: Step, result: Result) -> None:
         with self._lock:
-            if self.now.revision == revision:
-                self._update(step=step, result=result, progress=None)
+            if self.now.revision != revision or step <= self.now.step:
+                return
+            if step is Step.CHECKED and _shape(result) != _shape(self.now.result or result):
+                # A delegate failed when it was run, and its ops have gone elsewhere.
+                asked = frozenset([BUILD])
+                self.now = replace(self.now, program=object(), asked=asked, answers={}, failures={})
+            self._update(step=step, result=result, progress=None)
 
     def _update(self, **changes: Any) -> None:
         with self._lock:
@@ -353,6 +367,10 @@ def _saved(now: Snapshot) -> Snapshot:
     now.kept.colours = numbered(now.kept.colours, (now.version or version).plan, version.plan)
     now.kept.save(sources)
     return replace(now, sources=sources, version=version, numbers=now.kept.colours)
+
+
+def _shape(result: Result) -> object:
+    return result.nodes, result.delegates, result.boundaries
 
 
 def _unworked(now: Snapshot) -> Snapshot:
