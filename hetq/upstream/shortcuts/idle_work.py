@@ -87,7 +87,7 @@ def _materialized(original: Callable[[], None], modules_imported: int) -> None:
 _type_hints = lru_cache(maxsize=None)(get_type_hints)
 
 
-def _nothing(*arguments: Any) -> None:
+def _nothing(original: Callable[..., Any], *arguments: Any) -> None:
     return None
 
 
