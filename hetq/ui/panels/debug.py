@@ -3,10 +3,9 @@
 from collections.abc import Callable, Mapping
 
 from hetq.result import Result
-from hetq.ui import text
-from hetq.ui.markup import render
-from hetq.ui.studio import finding_key
-from hetq.ui.tab import Tab
+from hetq.ui.panels.markup import render
+from hetq.ui.session.snapshot import finding_key
+from hetq.ui.session.tab import Tab
 
 _MOST_FINDINGS = 200
 _MEASURES: Mapping[str, Callable[[Result], str | None]] = {
@@ -14,7 +13,7 @@ _MEASURES: Mapping[str, Callable[[Result], str | None]] = {
     "Moved ops": lambda result: str(sum(node.fell_back for node in result.nodes.values())),
     "Delegates": lambda result: str(len(result.delegates)),
     "Boundaries": lambda result: str(len(result.boundaries)),
-    "SQNR": lambda result: text.decibels(result.accuracy.sqnr_db) if result.accuracy else None,
+    "SQNR": lambda result: result.accuracy.headline if result.accuracy else None,
 }
 
 
