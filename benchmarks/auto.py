@@ -20,7 +20,7 @@ from live import run_times, timed, warm_workers
 from torch import nn
 
 import hetq
-from hetq.analysis.sqnr import Power
+from hetq.run.sqnr import Power
 from hetq.upstream.etdump import use_one_thread
 
 FLOORS = {

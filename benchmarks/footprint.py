@@ -60,7 +60,7 @@ def depth() -> None:
     import models
 
     import hetq
-    from hetq.lowering.workers import Workers
+    from hetq.jobs.pool import Workers
 
     # One region goes to one worker. With a second, it might go to one that has not lowered yet.
     workers = Workers(1)

@@ -32,7 +32,8 @@ from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 import hetq
-from hetq.lowering.workers import WorkerLost, Workers
+from hetq.jobs.job import WorkerLost
+from hetq.jobs.pool import Workers
 
 SUITE = "executorch.backends.test.suite.operators"
 FORMS = [(dynamic, cut) for dynamic in (False, True) for cut in (False, True)]

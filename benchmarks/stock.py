@@ -10,7 +10,7 @@ from executorch.exir import to_edge_transform_and_lower
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-import hetq.lowering.runtime  # noqa: F401  (the quantized kernels, loaded in the right order)
+import hetq.upstream.runtime  # noqa: F401  (the quantized kernels, loaded in the right order)
 
 
 def edit(program: ExportedProgram, samples: Sequence[tuple[Any, ...]], shapes: Any = None) -> Any:

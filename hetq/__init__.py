@@ -10,7 +10,7 @@ from hetq.lazy import lazy_names
 if TYPE_CHECKING:
     from hetq.plan import Plan
     from hetq.project import Project, compose, open
-    from hetq.result import Result
+    from hetq.results.result import Result
 
 __all__ = ["HetqError", "InputError", "Plan", "Project", "Result", "Superseded", "compose", "open"]
 
@@ -18,7 +18,7 @@ __all__ = ["HetqError", "InputError", "Plan", "Project", "Result", "Superseded",
 _LAZY = {
     "Plan": "hetq.plan",
     "Project": "hetq.project",
-    "Result": "hetq.result",
+    "Result": "hetq.results.result",
     "compose": "hetq.project",
     "open": "hetq.project",
 }

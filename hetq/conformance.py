@@ -15,7 +15,7 @@ from hetq.errors import InputError
 from hetq.plan import PORTABLE, Plan, Target
 
 if TYPE_CHECKING:
-    from hetq.result import Result
+    from hetq.results.result import Result
 
 _LEAST_DB = 15.0
 """4-bit weights give about 20 dB on the trial model."""
@@ -113,7 +113,8 @@ class _Create:
 
 
 def _try(target: Target) -> Iterator[Check]:
-    from hetq.lowering.workers import WorkerLost, shared_workers
+    from hetq.jobs.job import WorkerLost
+    from hetq.jobs.pool import shared_workers
 
     adapter = registry.adapter(target)
     try:

@@ -11,34 +11,39 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
 
-from hetq.advice import Adviser, without_fixes
-from hetq.analysis.situation import Situation
-from hetq.analysis.verify import simulate
+from hetq.pipeline.advice import Adviser
+from hetq.pipeline.advice import without_fixes
+from hetq.analysis.placed import PlacedModel
+from hetq.analysis.verify.simulation import simulate
 from hetq.analysis.views import view
 from hetq.backends import registry
-from hetq.costs import Costs
+from hetq.results.costs import Costs
 from hetq.errors import HetqError, InputError
 from hetq.export.reproducer import reproducer
 from hetq.files import check_output, write_output
 from hetq.graph.model import Graph, Stage
-from hetq.history import Datasets, Timeline, Version
+from hetq.pipeline.history import Datasets
+from hetq.pipeline.history import Timeline
+from hetq.pipeline.history import Version
 from hetq.inputs import DataSource, Model, ModelSource, load_model
 from hetq.inputs.metrics import Metric, MetricSource, load_metric
 from hetq.ir.describe import describe
-from hetq.lowering.scheduler import Work
+from hetq.jobs.job import Work
 from hetq.plan import STARTER_PLAN, Plan, PlanSource, Rule, load_plan
 from hetq.plan.rules import with_rules, with_selection
-from hetq.proposal import Goal, Proposal, Sensitivity
-from hetq.result import (
-    Finding,
-    Histogram,
-    NodeError,
-    Preview,
-    Progress,
-    Result,
-)
-from hetq.revision import Revision, validated
-from hetq.workload import Subject, Workload
+from hetq.results.proposal import Goal
+from hetq.results.proposal import Proposal
+from hetq.results.proposal import Sensitivity
+from hetq.results.result import Finding
+from hetq.results.result import Histogram
+from hetq.results.result import NodeError
+from hetq.results.result import Preview
+from hetq.results.result import Progress
+from hetq.results.result import Result
+from hetq.pipeline.build import Build
+from hetq.pipeline.build import validated
+from hetq.pipeline.model import OpenModel
+from hetq.pipeline.model import ModelWithData
 
 if TYPE_CHECKING:
     from hetq.export.compose import Composed
@@ -90,13 +95,13 @@ class Project:
         metric: Metric | None = None,
     ) -> None:
         self.name = model.name
-        self._subject = Subject(model, executor, metric)
+        self._subject = OpenModel(model, executor, metric)
         self.graph: Graph = describe(self._subject.source.program)
         self._editing = threading.RLock()
-        self._shown: tuple[Revision, Situation] | None = None
+        self._shown: tuple[Build, PlacedModel] | None = None
         requested, datasets = validated(plan, self.graph), self.read_data(data, eval_data)
         self._timeline = Timeline((), Version(plan, datasets), ())
-        self._now = Revision(self.graph, plan, requested, _working_copy(datasets))
+        self._now = Build(self.graph, plan, requested, _working_copy(datasets))
         self._adviser = Adviser(self._now, {})
 
     def __enter__(self) -> Self:
@@ -161,7 +166,7 @@ class Project:
             same_data = datasets is self._timeline.present.datasets
             workload = earlier if same_data else _working_copy(datasets)
             self._timeline = timeline
-            self._now = Revision(self.graph, present.plan, requested, workload)
+            self._now = Build(self.graph, present.plan, requested, workload)
             self._adviser = Adviser(self._now, present.before_fix)
         if not same_data:
             earlier.retire()
@@ -170,7 +175,7 @@ class Project:
 
     def read_data(self, data: DataSource | None, eval_data: DataSource | None = None) -> Datasets:
         """Reads and checks data for `edit`. The project stays as it is."""
-        return Datasets(data, eval_data, Workload(self._subject, data, eval_data))
+        return Datasets(data, eval_data, ModelWithData(self._subject, data, eval_data))
 
     def set_data(self, data: DataSource | None, eval_data: DataSource | None = None) -> None:
         """Replaces the data, undoably."""
@@ -310,7 +315,7 @@ class Project:
         self, progress: OnProgress = None, stop: threading.Event | None = None
     ) -> Sensitivity:
         """For each block and target, the simulated accuracy with only that block there."""
-        from hetq.auto import sensitivity
+        from hetq.search.driver import sensitivity
 
         return sensitivity(now := self._now, self._aside(now, progress, stop))
 
@@ -326,7 +331,7 @@ class Project:
         The project keeps its own plan; `edit` applies the proposal's. Setting `stop` cancels the
         search, which then raises `Superseded`.
         """
-        from hetq.auto import Search
+        from hetq.search.driver import Search
 
         now = self._now
         return Search(now, Goal.of(options), self._aside(now, progress, stop)).run()
@@ -390,7 +395,7 @@ class Project:
         work = self._work(now, None)
         return reproducer(now.workload.engine, self._confirm(now, work), finding, work)
 
-    def _work(self, now: Revision, progress: OnProgress) -> Work:
+    def _work(self, now: Build, progress: OnProgress) -> Work:
         def report(stage: Any, done: int, total: int) -> None:
             if progress:
                 landed = stage == "lowering" and 0 < done < total
@@ -399,7 +404,7 @@ class Project:
         return Work(lambda: now is self._now and not self._subject.closed, report)
 
     def _aside(
-        self, other: Revision, progress: OnProgress, stop: threading.Event | None = None
+        self, other: Build, progress: OnProgress, stop: threading.Event | None = None
     ) -> Work:
         """Work on other plans, which an edit of the project's own does not end."""
 
@@ -413,13 +418,13 @@ class Project:
 
         return Work(current, report)
 
-    def _predicted(self, now: Revision) -> Result:
+    def _predicted(self, now: Build) -> Result:
         return without_fixes(now.result(self._show(now, now.predict())))
 
-    def _confirm(self, now: Revision, work: Work) -> Situation:
+    def _confirm(self, now: Build, work: Work) -> PlacedModel:
         return self._show(now, now.confirm(work))
 
-    def _show(self, now: Revision, situation: Situation) -> Situation:
+    def _show(self, now: Build, situation: PlacedModel) -> PlacedModel:
         """Once a plan is linked, no work that only lowers it takes its views back."""
         with self._editing:
             linked = self._shown and self._shown[0] is now and self._shown[1].linked
@@ -437,7 +442,7 @@ class Project:
         return simulate(now.workload.engine, confirmed, now.workload.evaluation, work, node)
 
 
-def _working_copy(datasets: Datasets) -> Workload:
+def _working_copy(datasets: Datasets) -> ModelWithData:
     """The history's own workload never starts an engine, so it holds nothing but the samples."""
     assert datasets.read
     return copy(datasets.read)

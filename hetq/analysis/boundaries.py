@@ -12,19 +12,23 @@ import torch
 from hetq.graph.model import QParams
 from hetq.ir import ops
 from hetq.ir.program import Spec
-from hetq.lowering.calibration import Stats
-from hetq.lowering.handoff import cannot_adopt
-from hetq.lowering.placement import Part
-from hetq.lowering.ports import given_as, integer_name, same_grid, taken_as
-from hetq.lowering.values import Handoff
+from hetq.calibrate.statistics import Stats
+from hetq.link.handoffs import cannot_adopt
+from hetq.partition.settle import Part
+from hetq.compile.ports import given_as
+from hetq.compile.ports import integer_name
+from hetq.compile.ports import same_grid
+from hetq.compile.ports import taken_as
+from hetq.partition.answers import Handoff
 from hetq.plan import PORTABLE
-from hetq.result import Boundary, BoundaryKind
+from hetq.results.result import Boundary
+from hetq.results.result import BoundaryKind
 
 if TYPE_CHECKING:
-    from hetq.analysis.situation import Situation
+    from hetq.analysis.placed import PlacedModel
 
 
-def boundaries(now: Situation) -> Iterator[Boundary]:
+def boundaries(now: PlacedModel) -> Iterator[Boundary]:
     model = now.model
     for number, part in enumerate(now.partition.parts):
         # An op that stays in a region which rejects it runs on portable kernels.
@@ -44,7 +48,7 @@ def boundaries(now: Situation) -> Iterator[Boundary]:
 
 
 def _boundary(
-    now: Situation,
+    now: PlacedModel,
     name: str,
     part: Part,
     destination: str,

@@ -2,34 +2,34 @@
 
 from collections.abc import Collection, Iterator
 
-from hetq.analysis.situation import Situation
+from hetq.analysis.placed import PlacedModel
 from hetq.backends import registry
 from hetq.plan import Plan, Target
 from hetq.plan.rules import with_selection
-from hetq.result import Fix
+from hetq.results.result import Fix
 
 _FLOAT = Target(backend="xnnpack", quantization="none")
 
 
 def move(
-    now: Situation, nodes: Collection[str], target: str, label: str | None = None
+    now: PlacedModel, nodes: Collection[str], target: str, label: str | None = None
 ) -> Iterator[Fix]:
     possible = now.state != "predicted" and target in now.plan.targets
     if possible and any(now.requested[name] != target for name in nodes):
         yield Fix(label or f"Move to {target}", with_selection(now.plan, now.graph, target, nodes))
 
 
-def keep_in_float(now: Situation, nodes: Collection[str]) -> Iterator[Fix]:
+def keep_in_float(now: PlacedModel, nodes: Collection[str]) -> Iterator[Fix]:
     yield from _retarget(now, nodes, _FLOAT, "cpu_float", "Keep in float")
 
 
-def run_on_portable(now: Situation, nodes: Collection[str]) -> Iterator[Fix]:
+def run_on_portable(now: PlacedModel, nodes: Collection[str]) -> Iterator[Fix]:
     yield from _retarget(
         now, nodes, registry.PORTABLE_TARGET, "portable", "Run on portable kernels"
     )
 
 
-def widen(now: Situation, nodes: Collection[str], target: str) -> Iterator[Fix]:
+def widen(now: PlacedModel, nodes: Collection[str], target: str) -> Iterator[Fix]:
     """To 16-bit activations, where the target's backend has them."""
     current = now.plan.targets.get(target)
     if current and "a16w8" in registry.adapter(current).kind.schemes:
@@ -38,7 +38,7 @@ def widen(now: Situation, nodes: Collection[str], target: str) -> Iterator[Fix]:
 
 
 def _retarget(
-    now: Situation, nodes: Collection[str], wanted: Target, name: str, label: str
+    now: PlacedModel, nodes: Collection[str], wanted: Target, name: str, label: str
 ) -> Iterator[Fix]:
     """Uses the plan's own target of this kind, or else adds one."""
     if now.state == "predicted":
@@ -54,7 +54,7 @@ def _retarget(
     yield Fix(f"{label} (adds {name})", with_selection(plan, now.graph, name, nodes))
 
 
-def to_takers(now: Situation, nodes: Collection[str]) -> Iterator[Fix]:
+def to_takers(now: PlacedModel, nodes: Collection[str]) -> Iterator[Fix]:
     """To the other targets whose probes took these ops."""
     for target in now.takers(nodes)[:2] if now.state != "predicted" else ():
         yield from move(now, nodes, target)

@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 
-from hetq.analysis.situation import Situation
+from hetq.analysis.placed import PlacedModel
 from hetq.graph.model import Graph, Stage
 from hetq.ir import ops
 from hetq.ir.describe import describe
 from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Step, Weight, map_leaves
-from hetq.lowering.splice import splice, step_name
+from hetq.link.splice import splice
+from hetq.link.splice import step_name
 
 
-def view(now: Situation, stage: Stage) -> Graph:
+def view(now: PlacedModel, stage: Stage) -> Graph:
     parts = [
         (lowered.edge if stage == "edge" else lowered.quantized, lowered.gives)
         for part in now.partition.parts

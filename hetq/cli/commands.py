@@ -22,7 +22,7 @@ from hetq.plan import Plan, Target, load_plan
 
 if TYPE_CHECKING:
     from hetq.project import Project
-    from hetq.result import Result
+    from hetq.results.result import Result
 
 app = typer.Typer(
     help="Place one model on several ExecuTorch backends, each with its own quantizer. "
@@ -253,7 +253,7 @@ def opened(
     named += [file for name in (model, metric) if name for file in files_of(name)]
     check_outputs(files.writes, named)
     import hetq
-    from hetq.lowering.workers import warm_up
+    from hetq.jobs.pool import warm_up
 
     # The workers import their stack while this process imports its own.
     warm_up()

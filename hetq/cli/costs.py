@@ -79,7 +79,7 @@ def auto(
     backend_files: BackendFiles = None,
 ) -> None:
     """Find the cheapest plan that meets a floor. If none does, exits with 1."""
-    from hetq.proposal import Goal
+    from hetq.results.proposal import Goal
 
     files = Files([plan, *register_backends(backend_files)], [output, report, timings])
     options = {

@@ -96,7 +96,7 @@ def diff(
     plans = load_plan(first), load_plan(second)
     show.differences(differences(*plans))
     if model:
-        from hetq.analysis.comparison import compare
+        from hetq.results.comparison import compare
 
         with (
             opened(model, plans[0], data, eval_data, metric) as project,

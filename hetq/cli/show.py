@@ -14,11 +14,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
-from hetq.accuracy import EVIDENCE, Accuracy
+from hetq.results.accuracy import EVIDENCE
+from hetq.results.accuracy import Accuracy
 
 if TYPE_CHECKING:
-    from hetq import result as results
-    from hetq.analysis.comparison import Comparison
+    from hetq.results import result as results
+    from hetq.results.comparison import Comparison
     from hetq.backends.registry import BackendInfo
     from hetq.conformance import Check
     from hetq.graph.model import Graph, Tensor

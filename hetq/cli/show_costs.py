@@ -7,18 +7,21 @@ from typing import TYPE_CHECKING
 
 from rich import filesize
 
-from hetq.accuracy import EVIDENCE, decibels
+from hetq.results.accuracy import EVIDENCE
+from hetq.results.accuracy import decibels
 from hetq.cli import show
 
 if TYPE_CHECKING:
-    from hetq.costs import Costs, Span
-    from hetq.proposal import Proposal
+    from hetq.results.costs import Costs
+    from hetq.results.costs import Span
+    from hetq.results.proposal import Proposal
 
 _MOST_ROWS = 20
 
 
 def costs(found: Costs) -> None:
-    from hetq.costs import CLOCKS, total
+    from hetq.results.costs import CLOCKS
+    from hetq.results.costs import total
 
     def cells(spans: Sequence[Span]) -> list[str]:
         totals = (total(spans, clock) for clock in CLOCKS)
@@ -57,7 +60,7 @@ def costs(found: Costs) -> None:
 
 
 def proposal(found: Proposal, file: str) -> None:
-    from hetq.costs import duration
+    from hetq.results.costs import duration
 
     rules = [rule for rule in found.plan.rules if rule.auto]
     for rule in rules:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from hetq.analysis.situation import Situation
+from hetq.analysis.placed import PlacedModel
 from hetq.errors import InputError, nearest
 from hetq.inputs import Model
-from hetq.lowering.engine import Engine
-from hetq.lowering.scheduler import Work
+from hetq.compile.engine import Engine
+from hetq.jobs.job import Work
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,8 @@ class Built:
 
     engine: Engine
     model: Model
-    confirmed: Situation
-    linked: Situation
+    confirmed: PlacedModel
+    linked: PlacedModel
     work: Work
 
 

@@ -4,14 +4,14 @@ import io
 from collections import defaultdict
 from dataclasses import dataclass
 
-from hetq.analysis.jobs import Linked
-from hetq.analysis.verify import link
+from hetq.link.program import Linked
+from hetq.analysis.verify.verifier import link
 from hetq.analysis.views import opened
 from hetq.errors import HetqError
 from hetq.export.built import Built
 from hetq.ir.materialize import Materializer
 from hetq.ir.program import DELEGATE, Compiled, Program
-from hetq.lowering.scheduler import intact
+from hetq.jobs.scheduler import intact
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class _Record:
     def __call__(self) -> bytes:
         from executorch.devtools.etrecord import ETRecord
 
-        from hetq.lowering.link import edge_verifiers, executorch_program
+        from hetq.link.emit import edge_verifiers
+        from hetq.link.emit import executorch_program
 
         program, model, contents = (
             self.linked.program,

@@ -9,13 +9,13 @@ import torch
 from hetq.ir.materialize import Materializer
 from hetq.ir.program import Program, leaves
 from hetq.ir.tensors import Contents
-from hetq.lowering.jobs import Lower
-from hetq.lowering.ports import with_handoff
+from hetq.compile.job import Lower
+from hetq.compile.ports import with_handoff
 
 
 def quantized(job: Lower, contents: Contents) -> Program:
     """What the job shows its partitioner. A lowering keeps only the form that is simulated."""
-    from hetq.lowering.compile import quantize_region
+    from hetq.compile.lower import quantize_region
 
     source = job.snapshot.model.region(job.region.units)
     program, _ = quantize_region(job, source, contents, job.region.adapter.create())

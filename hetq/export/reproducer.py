@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from hetq.analysis.situation import Situation
+from hetq.analysis.placed import PlacedModel
 from hetq.backends import KernelBackend, registry
 from hetq.backends.registry import Adapter
 from hetq.errors import InputError
@@ -22,14 +22,15 @@ from hetq.export.adapters import copies, spelling
 from hetq.export.text import templates, versions, zipped
 from hetq.ir import ops
 from hetq.ir.program import Program
-from hetq.lowering.engine import Engine
-from hetq.lowering.jobs import Lower
-from hetq.lowering.samples import Samples
-from hetq.lowering.scheduler import Work, intact
-from hetq.lowering.snapshot import float_values
-from hetq.lowering.values import Region
-from hetq.lowering.workers import WorkerLost
-from hetq.result import Finding
+from hetq.compile.engine import Engine
+from hetq.compile.job import Lower
+from hetq.calibrate.samples import Samples
+from hetq.jobs.job import Work
+from hetq.jobs.scheduler import intact
+from hetq.ir.stored import float_values
+from hetq.partition.answers import Region
+from hetq.jobs.job import WorkerLost
+from hetq.results.result import Finding
 
 _SAMPLES = 4
 _WRONG = 4
@@ -78,7 +79,7 @@ class _Save:
                 yield [value.clone() if torch.is_tensor(value) else value for value in inputs]
 
 
-def reproducer(engine: Engine, now: Situation, finding: Finding, work: Work) -> bytes:
+def reproducer(engine: Engine, now: PlacedModel, finding: Finding, work: Work) -> bytes:
     if not finding.reproducible:
         raise InputError("This finding is not a backend's failure, so it has no reproducer.")
     job = engine.job(_failure(engine, now, finding))
@@ -157,7 +158,7 @@ def _judged(code: int, output: str, finding: Finding) -> tuple[str, bool]:
     return "raises the same exception" if same else "raises another exception", same
 
 
-def _failure(engine: Engine, now: Situation, finding: Finding) -> Region:
+def _failure(engine: Engine, now: PlacedModel, finding: Finding) -> Region:
     """The fewest units that showed the fault, on the target that had it."""
     first = finding.nodes[0]
     for move in now.journey(first):

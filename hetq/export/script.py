@@ -11,14 +11,16 @@ from hetq.export.built import Built
 from hetq.export.text import templates, versions, zipped
 from hetq.graph.model import QParams
 from hetq.ir.program import Program, Ref, Step, map_leaves
-from hetq.lowering.jobs import Lower
-from hetq.lowering.model import FloatModel
-from hetq.lowering.placement import Part
-from hetq.lowering.ports import integer_name, is_exposed, output_names
-from hetq.lowering.scheduler import intact
-from hetq.lowering.snapshot import Snapshot
-from hetq.lowering.splice import splice
-from hetq.lowering.values import Handoff
+from hetq.compile.job import Lower
+from hetq.ir.float_model import FloatModel
+from hetq.partition.settle import Part
+from hetq.compile.ports import integer_name
+from hetq.compile.ports import is_exposed
+from hetq.compile.ports import output_names
+from hetq.jobs.scheduler import intact
+from hetq.ir.stored import StoredModel
+from hetq.link.splice import splice
+from hetq.partition.answers import Handoff
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class _SaveRegion:
 class _SaveSignature:
     """The model's inputs, and an empty tensor for each output that a region gives."""
 
-    snapshot: Snapshot
+    snapshot: StoredModel
     ends: Mapping[str, QParams]
     timeout: float
 

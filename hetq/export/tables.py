@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
 
-from hetq.result import Result
+from hetq.results.result import Result
 
 
 def placement_csv(result: Result) -> str:

@@ -6,9 +6,13 @@ from hetq.inputs.sources import demo_names, runs_code
 from hetq.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from hetq.inputs.data import DataSource, load_data
-    from hetq.inputs.models import ModelSource, load_model
-    from hetq.inputs.values import Data, Model, Sample
+    from hetq.inputs.data.load import DataSource
+    from hetq.inputs.data.load import load_data
+    from hetq.inputs.models.load import ModelSource
+    from hetq.inputs.models.load import load_model
+    from hetq.inputs.values import Data
+    from hetq.inputs.values import Model
+    from hetq.ir.stored import Sample
 
 __all__ = [
     "Data",
@@ -24,8 +28,8 @@ __all__ = [
 
 # `sketch` is in this package too, and must not wait for torch.
 _LAZY = {
-    **dict.fromkeys(["DataSource", "load_data"], "hetq.inputs.data"),
-    **dict.fromkeys(["ModelSource", "load_model"], "hetq.inputs.models"),
+    **dict.fromkeys(["DataSource", "load_data"], "hetq.inputs.data.load"),
+    **dict.fromkeys(["ModelSource", "load_model"], "hetq.inputs.models.load"),
     **dict.fromkeys(["Data", "Model", "Sample"], "hetq.inputs.values"),
 }
 __getattr__ = lazy_names(__name__, _LAZY)

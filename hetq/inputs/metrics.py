@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hetq.accuracy import MetricValue
+from hetq.results.accuracy import MetricValue
 from hetq.errors import InputError
-from hetq.inputs.factories import function_in, reported
+from hetq.inputs.functions import function_in
+from hetq.inputs.functions import reported
 from hetq.inputs.sources import files_of, runs_code
 
 MetricSource = Callable[..., Any] | str

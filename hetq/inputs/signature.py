@@ -15,9 +15,9 @@ from torch.utils import _pytree as pytree
 
 from hetq.errors import InputError, nearest
 from hetq.inputs.limits import MAX_UNPACKED_BYTES, check_bytes
-from hetq.inputs.values import Sample
-from hetq.upstream.pt2_lookup import field_names
-from hetq.upstream.pt2_sizes import solve_axis
+from hetq.ir.stored import Sample
+from hetq.upstream.pt2.lookup import field_names
+from hetq.upstream.pt2.sizes import solve_axis
 
 
 @dataclass(frozen=True)

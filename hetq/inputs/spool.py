@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, overload
 import torch
 
 from hetq.files import scratch_space
-from hetq.inputs.values import Sample
+from hetq.ir.stored import Sample
 
 
 class _Stored(NamedTuple):

@@ -12,7 +12,7 @@ from markupsafe import Markup
 from hetq.errors import HetqError
 from hetq.graph.outline import Outline
 from hetq.resources import resource
-from hetq.result import Result
+from hetq.results.result import Result
 from hetq.saving import Sources
 from hetq.ui.canvas.overlays import OVERLAYS, Facts
 from hetq.ui.canvas.paint import Painter

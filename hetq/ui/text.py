@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from hetq.costs import duration as duration
+from hetq.results.costs import duration as duration
 from hetq.graph.model import QParams, Tensor
 
 EVIDENCE = {

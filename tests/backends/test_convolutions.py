@@ -47,7 +47,7 @@ def test_cortex_m_runs_a_dilated_convolution(case):
 def test_the_dilated_reference_is_exact_and_upstreams_still_needs_it():
     from executorch.backends.cortex_m.ops import operators
 
-    import hetq.upstream.arm_cortex_m  # noqa: F401
+    import hetq.upstream.arm.cortex_m  # noqa: F401
 
     image = torch.randint(-255, 256, (1, 64, 5, 5), dtype=torch.int32)
     weight = torch.randint(-127, 128, (1, 64, 3, 3), dtype=torch.int32)

@@ -184,7 +184,7 @@ def test_compose_refuses_passes_that_it_cannot_scope():
 def test_arms_passes_still_read_the_quantizers_mark():
     from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
 
-    from hetq.upstream.arm_annotations import is_quantized
+    from hetq.upstream.arm.annotations import is_quantized
 
     net, example = Net(lambda m, x: m.a(x).cumsum(1), a=nn.Linear(4, 4)), (torch.randn(1, 4),)
     graph = stock_quantized(net, example, [example], CortexMQuantizer()).graph

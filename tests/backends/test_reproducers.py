@@ -13,7 +13,7 @@ from torch import nn
 
 import hetq
 from hetq.backends import registry
-from hetq.result import Finding
+from hetq.results.result import Finding
 
 pytestmark = pytest.mark.extras
 FAULTY = """

@@ -8,8 +8,8 @@ from torch import nn
 
 import executorch.kernels.quantized  # noqa: F401  # isort: skip
 
-from hetq.lowering.jobs import Lower
-from hetq.lowering.workers import shared_workers
+from hetq.compile.job import Lower
+from hetq.jobs.pool import shared_workers
 
 TARGETS = {
     "cpu": {"backend": "xnnpack", "quantization": "int8"},

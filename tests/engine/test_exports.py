@@ -14,7 +14,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 import hetq
-from hetq.analysis.comparison import compare
+from hetq.results.comparison import compare
 from hetq.cli.commands import app
 from hetq.export.tables import placement_csv, qparams_csv
 

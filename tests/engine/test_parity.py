@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hetq.lowering.workers import Workers
+from hetq.jobs.pool import Workers
 
 pytestmark = pytest.mark.extras
 

@@ -8,8 +8,8 @@ from support import Net, on_runtime, plan
 from torch import nn
 
 import hetq
-from hetq.lowering.narrowing import narrow
-from hetq.lowering.regions import cut
+from hetq.partition.bisect import narrow
+from hetq.partition.regions import cut
 
 
 @st.composite

@@ -9,9 +9,9 @@ from torch import nn
 from torchao.quantization.pt2e import HistogramObserver
 
 import hetq
-from hetq.lowering.calibration import Stats
-from hetq.lowering.jobs import Lower
-from hetq.lowering.workers import shared_workers
+from hetq.calibrate.statistics import Stats
+from hetq.compile.job import Lower
+from hetq.jobs.pool import shared_workers
 from hetq.upstream.shortcuts import fitting, shortcuts
 
 
@@ -77,7 +77,7 @@ def test_stored_statistics_give_the_qparams_of_observing_every_sample(cold_cache
 
 
 def test_a_thinned_tensor_gives_the_qparams_of_the_whole():
-    from hetq.lowering.observers import _thinned
+    from hetq.calibrate.observers import _thinned
 
     scores = (3 * torch.randn(6, 1024, 1024)).softmax(-1).log()
     whole, thinned = HistogramObserver(dtype=torch.int8), HistogramObserver(dtype=torch.int8)

@@ -189,7 +189,7 @@ def test_what_grows_with_a_dynamic_size_is_right_at_every_size(name):
 
 
 def test_a_size_too_large_to_try_is_reported(monkeypatch):
-    monkeypatch.setattr("hetq.lowering.samples._MOST_BYTES", 10_000)
+    monkeypatch.setattr("hetq.calibrate.samples._MOST_BYTES", 10_000)
     net = Net(lambda m, x: m.a(x), a=nn.Linear(6, 3))
     result = verified(net, noise(2, 6, count=2), shapes={0: Dim("n", min=2, max=3000)})
     assert "[3000, 6]" in kinds(result)["size-not-checked"].message

@@ -13,7 +13,9 @@ import torch
 from support import Net, cnn, plan
 
 import hetq
-from hetq.lowering.workers import WorkerLost, Workers, shared_workers
+from hetq.jobs.job import WorkerLost
+from hetq.jobs.pool import Workers
+from hetq.jobs.pool import shared_workers
 
 
 def test_a_worker_that_is_killed_for_memory_says_so_and_is_replaced():

@@ -264,7 +264,7 @@ def test_labels_that_are_not_classes_are_left_out(one):
 
 
 def test_endless_data_is_refused(one, monkeypatch):
-    monkeypatch.setattr("hetq.inputs.data.MAX_SAMPLES", 10)
+    monkeypatch.setattr("hetq.inputs.data.load.MAX_SAMPLES", 10)
     with pytest.raises(InputError, match="over 10 samples"):
         load_data(itertools.repeat((X[:1],)), one)
 

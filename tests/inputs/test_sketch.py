@@ -18,9 +18,12 @@ import hetq
 from hetq.errors import InputError
 from hetq.graph.bodies import unfold_bodies
 from hetq.inputs import limits
-from hetq.inputs.sketch import sketch_model
+from hetq.inputs.pt2.sketch import sketch_model
 from hetq.ir import ops
-from hetq.upstream import pt2_constants, pt2_lookup, pt2_trust, pt2_walk
+from hetq.upstream.pt2 import constants
+from hetq.upstream.pt2 import lookup
+from hetq.upstream.pt2 import trust
+from hetq.upstream.pt2 import walk
 
 
 class Quantized(nn.Module):
@@ -110,22 +113,22 @@ def test_the_app_and_a_sketch_do_without_torch(small_pt2):
 
 def test_stand_ins_match_torch():
     for ours, theirs in [
-        (pt2_constants.DTYPES, serialize._SERIALIZE_TO_TORCH_DTYPE),
-        (pt2_constants.LAYOUTS, serialize._SERIALIZE_TO_TORCH_LAYOUT),
-        (pt2_constants.MEMORY_FORMATS, serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT),
+        (constants.DTYPES, serialize._SERIALIZE_TO_TORCH_DTYPE),
+        (constants.LAYOUTS, serialize._SERIALIZE_TO_TORCH_LAYOUT),
+        (constants.MEMORY_FORMATS, serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT),
     ]:
         assert {k: str(v) for k, v in ours.items()} == {k: str(v) for k, v in theirs.items()}
-    for dtype in pt2_constants.DTYPES.values():
+    for dtype in constants.DTYPES.values():
         assert dtype.itemsize == getattr(torch, dtype.name).itemsize
-    assert pt2_walk.POSITIONAL == schema.ArgumentKind.POSITIONAL
-    assert schema.SCHEMA_VERSION[0] == pt2_walk.READABLE_SCHEMA
+    assert walk.POSITIONAL == schema.ArgumentKind.POSITIONAL
+    assert schema.SCHEMA_VERSION[0] == walk.READABLE_SCHEMA
 
 
-@pytest.mark.parametrize("saved", pt2_trust._FUNCTIONS)
+@pytest.mark.parametrize("saved", trust._FUNCTIONS)
 def test_functions_have_torchs_names(saved):
-    function = pt2_lookup.find_operator(saved)
+    function = lookup.find_operator(saved)
     assert f"{function.__module__}.{function.__name__}" == saved
-    assert ops.name_of(function) == pt2_trust.operator_name(saved)
+    assert ops.name_of(function) == trust.operator_name(saved)
 
 
 def too_many_ops(members):

@@ -10,15 +10,19 @@ from pathlib import Path
 import xxhash
 
 from hetq.analysis.cost.spans import Pricing
-from hetq.analysis.cost.timing import ReadETDump, TimeOnHost, Times
-from hetq.analysis.situation import Situation
-from hetq.analysis.verify import link
-from hetq.costs import Costs, Span
+from hetq.run.timing import ReadETDump
+from hetq.run.timing import TimeOnHost
+from hetq.run.timing import Times
+from hetq.analysis.placed import PlacedModel
+from hetq.analysis.verify.verifier import link
+from hetq.results.costs import Costs
+from hetq.results.costs import Span
 from hetq.errors import InputError
-from hetq.lowering.engine import Engine
-from hetq.lowering.placement import Part
-from hetq.lowering.scheduler import Work, intact
-from hetq.lowering.splice import step_name
+from hetq.compile.engine import Engine
+from hetq.partition.settle import Part
+from hetq.jobs.job import Work
+from hetq.jobs.scheduler import intact
+from hetq.link.splice import step_name
 
 _MOST_BYTES = 64_000_000
 
@@ -43,14 +47,14 @@ class Trace:
             raise InputError(f"Cannot read {source!s}: {error.strerror}.") from None
 
 
-def costs(engine: Engine, linked: Situation, work: Work, trace: Trace | None = None) -> Costs:
+def costs(engine: Engine, linked: PlacedModel, work: Work, trace: Trace | None = None) -> Costs:
     parts = linked.partition.parts
     traced = _traced(engine, linked, trace, work) if trace else None
     return priced(linked, time_on_host(engine, parts, work), traced)
 
 
 def priced(
-    linked: Situation, host: Sequence[Times], traced: Sequence[Times] | None = None
+    linked: PlacedModel, host: Sequence[Times], traced: Sequence[Times] | None = None
 ) -> Costs:
     model, plan = linked.model, linked.plan
     spans = tuple(
@@ -71,7 +75,7 @@ def time_on_host(engine: Engine, parts: Sequence[Part], work: Work) -> list[Time
     return times
 
 
-def _traced(engine: Engine, linked: Situation, trace: Trace, work: Work) -> list[Times]:
+def _traced(engine: Engine, linked: PlacedModel, trace: Trace, work: Work) -> list[Times]:
     parts = linked.partition.parts
     key = engine.key("etdump", [p.region for p in parts], xxhash.xxh3_128_hexdigest(trace.etdump))
     timeout = engine.prepared.timeout(list(engine.model.reads))

@@ -3,18 +3,20 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from hetq.analysis.cost.timing import Times
-from hetq.costs import Figure, Span, SpanKind
+from hetq.run.timing import Times
+from hetq.results.costs import Figure
+from hetq.results.costs import Span
+from hetq.results.costs import SpanKind
 from hetq.ir import ops
 from hetq.ir.describe import macs
 from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Step, Weight
-from hetq.lowering.model import FloatModel
-from hetq.lowering.placement import Part
-from hetq.lowering.ports import integer_name
-from hetq.lowering.values import Lowered
+from hetq.ir.float_model import FloatModel
+from hetq.partition.settle import Part
+from hetq.compile.ports import integer_name
+from hetq.partition.answers import Lowered
 from hetq.plan import PORTABLE, Plan
 from hetq.plan.schema import Speed
-from hetq.result import Load
+from hetq.results.result import Load
 
 _FROM_PLAN = "estimated from the plan's figures"
 

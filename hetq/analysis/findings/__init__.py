@@ -1,11 +1,11 @@
-"""Things that are wrong or wasteful in a partition. Each finder is a function of a `Situation`."""
+"""Things that are wrong or wasteful in a partition. Each finder is a function of a `PlacedModel`."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
 from hetq.analysis.findings import cuts, deployability, fallbacks, leftovers, rescales, sizes
-from hetq.analysis.situation import Situation
-from hetq.result import Finding
+from hetq.analysis.placed import PlacedModel
+from hetq.results.result import Finding
 
 _FINDERS = (
     deployability.not_deployable,
@@ -25,7 +25,7 @@ _FINDERS = (
 _ORDER = {"error": 0, "warning": 1, "info": 2}
 
 
-def find(now: Situation, more: Iterable[Finding] = ()) -> tuple[Finding, ...]:
+def find(now: PlacedModel, more: Iterable[Finding] = ()) -> tuple[Finding, ...]:
     """Worst first, each with its source line."""
     found = [*more, *(finding for finder in _FINDERS for finding in finder(now))]
     found.sort(key=lambda finding: _ORDER[finding.severity])

@@ -4,10 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from hetq.analysis import fixes
-from hetq.analysis.situation import Situation
-from hetq.analysis.words import count, naming
+from hetq.analysis.placed import PlacedModel
+from hetq.results.wording import count
+from hetq.results.wording import naming
 from hetq.ir import ops
-from hetq.result import Finding, Fix
+from hetq.results.result import Finding
+from hetq.results.result import Fix
 
 _FUSES_INTO = dict.fromkeys(ops.BATCH_NORMS, ops.CONVOLUTIONS) | dict.fromkeys(
     ops.CLAMPS, ops.CONVOLUTIONS | ops.BATCH_NORMS | {"linear"}
@@ -18,7 +20,7 @@ _ISLAND_OPS = 4
 _MANY_DELEGATES = 3
 
 
-def fused_patterns(now: Situation) -> Iterator[Finding]:
+def fused_patterns(now: PlacedModel) -> Iterator[Finding]:
     for boundary in now.boundaries:
         first, second = now.model.owners[boundary.tensor], boundary.consumers[0]
         # A cut between ops that are asked to be together is a fallback, with a finding of its own.
@@ -36,7 +38,7 @@ def fused_patterns(now: Situation) -> Iterator[Finding]:
             )
 
 
-def _fuses(now: Situation, first: str, second: str) -> bool:
+def _fuses(now: PlacedModel, first: str, second: str) -> bool:
     owners = now.model.owners
     if first not in owners or second not in owners or now.graph.dag.out_degree(first) != 1:
         return False
@@ -44,22 +46,22 @@ def _fuses(now: Situation, first: str, second: str) -> bool:
     return maker in _FUSES_INTO.get(reader, ())
 
 
-def _fused_after(now: Situation, name: str) -> list[str]:
+def _fused_after(now: PlacedModel, name: str) -> list[str]:
     """Moving an op without those that fuse with it would only move the cut."""
     reader = next(now.graph.dag.successors(name), "")
     return [name, *_fused_after(now, reader)] if _fuses(now, name, reader) else [name]
 
 
-def _fused_before(now: Situation, name: str) -> list[str]:
+def _fused_before(now: PlacedModel, name: str) -> list[str]:
     maker = next(iter(now.graph.nodes[name].inputs), "")
     return [*_fused_before(now, maker), name] if _fuses(now, maker, name) else [name]
 
 
-def _take(now: Situation, nodes: list[str], target: str) -> Iterator[Fix]:
+def _take(now: PlacedModel, nodes: list[str], target: str) -> Iterator[Fix]:
     return fixes.move(now, nodes, target, f"Take {' and '.join(nodes)} into {target}")
 
 
-def islands(now: Situation) -> Iterator[Finding]:
+def islands(now: PlacedModel) -> Iterator[Finding]:
     traffic: Counter[int] = Counter()
     before: dict[int, str] = {}
     for boundary in now.boundaries:
@@ -88,7 +90,7 @@ def islands(now: Situation) -> Iterator[Finding]:
         )
 
 
-def split_regions(now: Situation) -> Iterator[Finding]:
+def split_regions(now: PlacedModel) -> Iterator[Finding]:
     """A target's ops in many delegates, and the ops that were asked for there but come between."""
     delegates = Counter(delegate.target for delegate in now.delegates)
     gaps: dict[str, list[str]] = defaultdict(list)
@@ -108,7 +110,7 @@ def split_regions(now: Situation) -> Iterator[Finding]:
             )
 
 
-def mismatched_qparams(now: Situation) -> Iterator[Finding]:
+def mismatched_qparams(now: PlacedModel) -> Iterator[Finding]:
     yield from _not_direct(now)
     groups: dict[tuple[str, str, str, str], list[str]] = defaultdict(list)
     for boundary in (each for each in now.boundaries if not each.not_direct):
@@ -128,7 +130,7 @@ def mismatched_qparams(now: Situation) -> Iterator[Finding]:
         )
 
 
-def _not_direct(now: Situation) -> Iterator[Finding]:
+def _not_direct(now: PlacedModel) -> Iterator[Finding]:
     groups: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for boundary in now.boundaries:
         if boundary.not_direct:

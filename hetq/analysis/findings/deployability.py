@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from hetq.analysis.situation import Situation
-from hetq.result import NOT_DEPLOYABLE, Finding
+from hetq.analysis.placed import PlacedModel
+from hetq.results.result import NOT_DEPLOYABLE
+from hetq.results.result import Finding
 
 
-def not_deployable(now: Situation) -> Iterator[Finding]:
+def not_deployable(now: PlacedModel) -> Iterator[Finding]:
     nodes: dict[tuple[str, str], list[str]] = defaultdict(list)
     for part in now.partition.parts:
         if not (kind := part.region.adapter.kind).deployable:

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from hetq.analysis import fixes
-from hetq.analysis.situation import Situation
-from hetq.analysis.words import naming
-from hetq.lowering.values import Rejection
-from hetq.result import Finding, Severity
+from hetq.analysis.placed import PlacedModel
+from hetq.results.wording import naming
+from hetq.partition.answers import Rejection
+from hetq.results.result import Finding
+from hetq.results.result import Severity
 
 _KINDS: dict[str, tuple[Severity, str]] = {
     "rejected": ("warning", "rejected"),
@@ -24,7 +25,7 @@ _KINDS: dict[str, tuple[Severity, str]] = {
 }
 
 
-def turned_down(now: Situation) -> Iterator[Finding]:
+def turned_down(now: PlacedModel) -> Iterator[Finding]:
     groups: dict[tuple[str, str, str, str], list[tuple[str, Rejection]]] = defaultdict(list)
     rejected = (u for part in now.partition.parts for u in part.answer.verdicts.rejected)
     for unit in dict.fromkeys([*now.partition.moves, *rejected]):
@@ -67,7 +68,7 @@ def turned_down(now: Situation) -> Iterator[Finding]:
         )
 
 
-def partly_delegated(now: Situation) -> Iterator[Finding]:
+def partly_delegated(now: PlacedModel) -> Iterator[Finding]:
     groups: dict[tuple[str, Rejection], list[str]] = defaultdict(list)
     for part in now.partition.parts:
         for unit, why in part.answer.verdicts.partly.items():
@@ -84,7 +85,7 @@ def partly_delegated(now: Situation) -> Iterator[Finding]:
         )
 
 
-def safeguards(now: Situation) -> Iterator[Finding]:
+def safeguards(now: PlacedModel) -> Iterator[Finding]:
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for unit, reason in now.partition.spared.items():
         groups["kept-in-float", f"it is kept in float, because {reason}"].append(unit)

@@ -4,14 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from hetq.analysis import fixes
-from hetq.analysis.situation import Situation
-from hetq.analysis.words import count, naming
+from hetq.analysis.placed import PlacedModel
+from hetq.results.wording import count
+from hetq.results.wording import naming
 from hetq.ir import ops
 from hetq.ir.program import DELEGATE, Program, Step
-from hetq.result import Finding
+from hetq.results.result import Finding
 
 
-def missing_kernels(now: Situation) -> Iterator[Finding]:
+def missing_kernels(now: PlacedModel) -> Iterator[Finding]:
     groups: dict[str, list[str]] = defaultdict(list)
     for part in now.partition.parts:
         for name, op in part.answer.lowered.kernelless.items() if part.answer.lowered else ():
@@ -27,7 +28,7 @@ def missing_kernels(now: Situation) -> Iterator[Finding]:
         )
 
 
-def _edges(now: Situation) -> Iterator[Program]:
+def _edges(now: PlacedModel) -> Iterator[Program]:
     return (part.answer.lowered.edge for part in now.partition.parts if part.answer.lowered)
 
 
@@ -38,7 +39,7 @@ def _dequantized(edge: Program, step: Step) -> bool:
     )
 
 
-def quantized_on_portable(now: Situation) -> Iterator[Finding]:
+def quantized_on_portable(now: PlacedModel) -> Iterator[Finding]:
     names = {
         step.origin or "": None
         for edge in _edges(now)
@@ -59,7 +60,7 @@ def quantized_on_portable(now: Situation) -> Iterator[Finding]:
         )
 
 
-def dangling_qdq(now: Situation) -> Iterator[Finding]:
+def dangling_qdq(now: PlacedModel) -> Iterator[Finding]:
     """Those at a region's ends belong to its boundaries."""
     steps = [
         step

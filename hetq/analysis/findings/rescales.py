@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from hetq.analysis import fixes
-from hetq.analysis.situation import Situation
-from hetq.analysis.words import naming
-from hetq.result import Finding, Rescale
+from hetq.analysis.placed import PlacedModel
+from hetq.results.wording import naming
+from hetq.results.result import Finding
+from hetq.results.result import Rescale
 
 _LOPSIDED = 32
 """With scales this far apart, the finer operand of an 8-bit sum keeps three bits."""
 
 
-def lossy(now: Situation) -> Iterator[Finding]:
+def lossy(now: PlacedModel) -> Iterator[Finding]:
     for delegate in now.delegates:
         by_node: dict[str, list[Rescale]] = defaultdict(list)
         for rescale in delegate.rescales:
@@ -31,7 +32,7 @@ def lossy(now: Situation) -> Iterator[Finding]:
                 )
 
 
-def _loss(now: Situation, node: str, rescales: list[Rescale]) -> str | None:
+def _loss(now: PlacedModel, node: str, rescales: list[Rescale]) -> str | None:
     operands = [r.scales[0] for r in rescales if r.kind == "widen"]
     if now.graph.nodes[node].op.split(".")[1].rstrip("_") in ("add", "sub") and len(operands) == 2:
         ratio = max(operands) / min(operands)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from hetq.analysis.situation import Situation
-from hetq.result import Finding
+from hetq.analysis.placed import PlacedModel
+from hetq.results.result import Finding
 
 
-def unbounded(now: Situation) -> Iterator[Finding]:
+def unbounded(now: PlacedModel) -> Iterator[Finding]:
     model = now.model
     for symbol in model.unbounded:
         name, axis = model.input_symbols[symbol]

@@ -48,7 +48,7 @@ class ArmBackend(Backend):
         return self.recipe().make()
 
     def logging_to(self, log: Log) -> AbstractContextManager[None]:
-        from hetq.upstream.arm import listening
+        from hetq.upstream.arm.hooks import listening
 
         return listening(log.rejections, log.runnable, log.rescales, log.estimates)
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import fx
 
-    from hetq.result import Estimate, Rescale
+    from hetq.results.result import Estimate
+    from hetq.results.result import Rescale
 
 
 @dataclass(frozen=True)

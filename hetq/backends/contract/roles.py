@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor, fx
     from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
-    from hetq.result import Load
+    from hetq.results.result import Load
 
 
 class Installing:

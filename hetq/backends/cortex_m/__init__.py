@@ -41,7 +41,7 @@ class CortexM(KernelBackend):
     }
     packages = ("tosa-tools",)
     Options = CortexMOptions
-    library = "hetq.upstream.arm_cortex_m"
+    library = "hetq.upstream.arm.cortex_m"
     runs_on = "reference"
     on_cpu = True
     takes_moves_alone = False

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from hetq.ir import ops
 from hetq.ir.program import leaves
-from hetq.upstream.arm_annotations import is_quantized
+from hetq.upstream.arm.annotations import is_quantized
 
 _KEPT_ON_INTEGERS = ops.MOVES | {"cat", "repeat", "flip", "full", "clamp"}
 """The passes leave these to portable kernels, on int8. An unfused ReLU becomes the clamp."""

@@ -6,15 +6,15 @@ from typing import NamedTuple
 from executorch.exir.backend.partitioner import Partitioner
 from torchao.quantization.pt2e.quantizer import ComposableQuantizer, Quantizer
 
-from hetq.analysis.situation import Situation
+from hetq.analysis.placed import PlacedModel
 from hetq.backends import KernelBackend
 from hetq.errors import HetqError
 from hetq.export.compose.partitioners import scoped_partitioners
 from hetq.export.compose.quantizers import ScopedQuantizer
 from hetq.ir import ops
 from hetq.ir.program import Program
-from hetq.lowering.calibration import Stats
-from hetq.lowering.quantize import Hazards
+from hetq.calibrate.statistics import Stats
+from hetq.compile.quantize import Hazards
 
 
 class ComposedQuantizer(ComposableQuantizer):
@@ -31,7 +31,7 @@ class Composed(NamedTuple):
     partitioners: list[Partitioner]
 
 
-def compose(now: Situation, source: Program, stats: Mapping[str, Stats]) -> Composed:
+def compose(now: PlacedModel, source: Program, stats: Mapping[str, Stats]) -> Composed:
     """`now` is a confirmed partition of `source`, the program as the user exported it."""
     if refusal := next(_refusals(now, source), None):
         raise HetqError(
@@ -57,7 +57,7 @@ def compose(now: Situation, source: Program, stats: Mapping[str, Stats]) -> Comp
     )
 
 
-def _folding(now: Situation) -> dict[bool, str]:
+def _folding(now: PlacedModel) -> dict[bool, str]:
     """For each value of `fold_quantize` that is needed, a target that needs it."""
     return {
         part.region.adapter.kind.folds_weights: part.target
@@ -66,7 +66,7 @@ def _folding(now: Situation) -> dict[bool, str]:
     }
 
 
-def _refusals(now: Situation, source: Program) -> Iterator[str]:
+def _refusals(now: PlacedModel, source: Program) -> Iterator[str]:
     if stranded := now.partition.stranded:
         yield f"no target can lower {stranded[0]}"
     if now.model.quantized:

@@ -28,7 +28,9 @@ from hetq.errors import InputError
 from hetq.ir import ops
 from hetq.ir.origin import mark, origins
 from hetq.ir.program import Program
-from hetq.lowering.quantize import Hazards, RegionQuantizer, respecify
+from hetq.compile.quantize import Hazards
+from hetq.compile.quantize import RegionQuantizer
+from hetq.compile.quantize import respecify
 from hetq.upstream.pt2e import fold_batch_norms, preparing_for_qat
 
 # Keys of `custom`, the only metadata that exporting a module again keeps.

@@ -10,7 +10,7 @@ from hetq.graph.hierarchy import Item
 from hetq.graph.layout import Point
 from hetq.graph.model import Stage
 from hetq.graph.outline import Frame, Outline, Rect
-from hetq.result import Result
+from hetq.results.result import Result
 from hetq.ui.canvas.overlays import Overlay
 from hetq.ui.canvas.paint import Painter
 from hetq.ui.canvas.scene import describe, measure

@@ -12,7 +12,7 @@ from hetq.graph.hierarchy import Hierarchy
 from hetq.graph.model import Graph, ModuleCall, Node, Stage
 from hetq.graph.selection import search
 from hetq.plan import PORTABLE
-from hetq.result import Result
+from hetq.results.result import Result
 
 if TYPE_CHECKING:
     from hetq.project import Project

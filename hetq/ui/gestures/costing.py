@@ -3,7 +3,7 @@
 from hetq.errors import InputError
 from hetq.plan.pins import with_pins
 from hetq.plan.schema import Device, Speed, Transfers
-from hetq.proposal import Goal
+from hetq.results.proposal import Goal
 from hetq.ui.gestures.forms import (
     typed_figures,
     typed_numbers,

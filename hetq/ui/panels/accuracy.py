@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from hetq.graph.model import Graph
-from hetq.result import NodeError
+from hetq.results.result import NodeError
 from hetq.ui import text
 from hetq.ui.canvas.colours import RAMP
 from hetq.ui.canvas.overlays import sqnr_class

@@ -2,7 +2,7 @@
 
 from hetq.errors import InputError
 from hetq.plan import Plan
-from hetq.proposal import Goal
+from hetq.results.proposal import Goal
 from hetq.ui.panels import cost_charts
 from hetq.ui.panels.markup import render
 from hetq.ui.session.searcher import Searched

@@ -9,7 +9,7 @@ from xml.sax.saxutils import escape
 import plotly.graph_objects as go
 
 from hetq.graph.model import QParams
-from hetq.result import Histogram
+from hetq.results.result import Histogram
 from hetq.ui.canvas.colours import GREY, PALETTE
 
 _GRID = "rgba(138,143,152,0.2)"

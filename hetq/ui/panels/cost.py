@@ -1,6 +1,7 @@
 """An inference's time, by region and by boundary, on each clock."""
 
-from hetq.costs import CLOCKS, total
+from hetq.results.costs import CLOCKS
+from hetq.results.costs import total
 from hetq.plan.schema import Device
 from hetq.ui.panels import cost_charts
 from hetq.ui.panels.markup import render

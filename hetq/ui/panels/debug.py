@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from hetq.result import Result
+from hetq.results.result import Result
 from hetq.ui.panels.markup import render
 from hetq.ui.session.snapshot import finding_key
 from hetq.ui.session.tab import Tab

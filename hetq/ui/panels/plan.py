@@ -1,6 +1,6 @@
 """The plan as text, its file, its variants and its exports."""
 
-from hetq.analysis.comparison import compare
+from hetq.results.comparison import compare
 from hetq.plan.diff import differences
 from hetq.ui.panels.markup import render
 from hetq.ui.session.tab import Tab

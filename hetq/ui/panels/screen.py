@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Set
 from typing import Any
 
-from hetq.analysis.comparison import compare
+from hetq.results.comparison import compare
 from hetq.backends.registry import adapters
 from hetq.errors import InputError
 from hetq.ui.canvas.overlays import OVERLAYS, Facts

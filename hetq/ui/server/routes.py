@@ -28,7 +28,7 @@ from hetq.export.tables import placement_csv, qparams_csv
 from hetq.inputs.limits import MAX_UNPACKED_BYTES, MIB
 from hetq.plan.files import MAX_BYTES
 from hetq.resources import resource
-from hetq.result import Result
+from hetq.results.result import Result
 from hetq.ui.offline import offline_report
 from hetq.ui.server.conversation import Conversation
 from hetq.ui.server.front_page import front_page

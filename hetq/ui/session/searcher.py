@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 from hetq.errors import InputError, Superseded
 from hetq.plan import Plan
 from hetq.plan.merging import with_found
-from hetq.proposal import Goal, Proposal, Sensitivity
-from hetq.result import Progress
+from hetq.results.proposal import Goal
+from hetq.results.proposal import Proposal
+from hetq.results.proposal import Sensitivity
+from hetq.results.result import Progress
 
 if TYPE_CHECKING:
     from hetq.project import Project

@@ -21,9 +21,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hetq.errors import HetqError, Superseded
-from hetq.inputs.sketch import sketch_model
+from hetq.inputs.pt2.sketch import sketch_model
 from hetq.plan import Plan, PlanSource
-from hetq.result import Progress, Result
+from hetq.results.result import Progress
+from hetq.results.result import Result
 from hetq.saving import Keeper, Saved, Sources
 from hetq.ui.canvas.colours import numbered
 from hetq.ui.session.searcher import Searcher
@@ -183,7 +184,7 @@ class Studio:
 
     def _take_over(self, attempt: _Attempt, project: "Project") -> "Project | None":
         """Returns the project that is no longer needed."""
-        from hetq.lowering.workers import warm_up
+        from hetq.jobs.pool import warm_up
 
         with self._lock:
             if self._attempt is not attempt:

@@ -1,0 +1,1 @@
+"""Whether a linked program does what the float model does."""

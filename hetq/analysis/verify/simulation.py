@@ -1,0 +1,130 @@
+"""Where accuracy is lost: the quantized graph beside the float model, op by op, in torch."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hetq.link.program import Linked
+from hetq.run.sqnr import Power
+from hetq.ir import ops
+from hetq.ir.interpret import Interpreter, Watcher
+from hetq.ir.program import Program, Step, is_float
+from hetq.calibrate.statistics import HUGE
+from hetq.ir.stored import Calls
+from hetq.calibrate.samples import Samples
+from hetq.results.result import Histogram
+from hetq.results.result import NodeError
+
+_SAMPLES = 4
+_BINS = 96
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """The tensor of the float model that a step of the quantized graph stands for."""
+
+    tensor: str
+    ops: tuple[str, ...]
+    rounding: Step | None
+    """The quantize step that follows."""
+
+
+def _pairs(float_program: Program, quantized: Program) -> dict[str, _Pair]:
+    last = {s.origin: s for s in quantized.steps if is_float(s.value) and s.base not in ops.QDQ}
+    present = {step.origin for step in quantized.steps}
+    pairs = {}
+    for tensor in {s.origin: s for s in float_program.steps if is_float(s.value)}.values():
+        if step := last.get(tensor.origin):
+            chain = [tensor]
+            while (
+                len(users := float_program.users[chain[-1].name]) == 1
+                and users[0].origin not in present
+            ):
+                chain.append(users[0])  # folded into it
+            rounding = next(
+                (u for u in quantized.users[step.name] if u.base == "quantize_per_tensor"), None
+            )
+            if chain[-1].value == step.value:
+                static = rounding if rounding and rounding.op.endswith(".default") else None
+                pairs[step.name] = _Pair(
+                    chain[-1].name, tuple(s.origin or "" for s in chain), static
+                )
+    return pairs
+
+
+def _rounded(value: torch.Tensor, rounding: Step | None) -> torch.Tensor:
+    if rounding is None:
+        return value
+    scale, zero, low, high = rounding.args[1:5]
+    return (((value / scale).round() + zero).clamp(low, high) - zero) * scale
+
+
+@dataclass(frozen=True)
+class Simulate:
+    """A job. It gives each op's error, or with `node` that op's float and quantized histograms."""
+
+    linked: Linked
+    samples: Samples
+    node: str | None = None
+
+    def __call__(self) -> dict[str, NodeError] | tuple[Histogram, Histogram] | None:
+        model, contents = self.linked.snapshot.model, self.linked.contents()
+        pairs = _pairs(model.program, self.linked.program)
+        pairs = {name: pair for name, pair in pairs.items() if self.node in (None, *pair.ops)}
+        wanted = {pair.tensor for pair in pairs.values()}
+        floats: dict[str, torch.Tensor] = {}
+        powers: dict[tuple[_Key, bool], Power] = defaultdict(Power)
+        seen: list[torch.Tensor] = []
+
+        def keep(step: Step, value: Any) -> None:
+            if step.name in wanted:
+                floats[step.name] = value
+
+        class Beside(Interpreter):
+            """With `reset`, each op starts again from the float model's values."""
+
+            def __init__(self, reset: bool) -> None:
+                super().__init__(contents)
+                self._reset = reset
+
+            def call(inner, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+                value = super().call(step, args, kwargs)
+                if (pair := pairs.get(step.name)) is None:
+                    return value
+                exact, rounded = floats[pair.tensor], _rounded(value, pair.rounding)
+                powers[pair.ops, inner._reset] += Power.between(exact, rounded)
+                if self.node:
+                    seen.append(torch.stack([exact.flatten(), rounded.flatten()]).float())
+                return exact if inner._reset else value
+
+        runs = [Calls(model, model.program, Watcher(contents, keep))]
+        runs += [
+            Calls(model, self.linked.program, Beside(r))
+            for r in (False, True)[: 1 if self.node else 2]
+        ]
+        for position in range(min(self.samples.count, _SAMPLES)):
+            for run in runs:
+                run(self.samples[position])
+        if self.node:
+            return _histograms(torch.cat(seen, dim=1)) if seen else None
+        return {
+            name: NodeError(powers[pair.ops, True].db, powers[pair.ops, False].db)
+            for pair in pairs.values()
+            for name in pair.ops
+        }
+
+
+_Key = tuple[str, ...]
+
+
+def _histograms(values: torch.Tensor) -> tuple[Histogram, Histogram] | None:
+    values = values[:, (values.abs() < HUGE).all(0)]
+    if not values.numel():
+        return None
+    low, high = map(float, torch.aminmax(values))
+    exact, rounded = (
+        Histogram(low, high, tuple(torch.histc(v, _BINS, low, high).tolist())) for v in values
+    )
+    return exact, rounded

@@ -1,0 +1,252 @@
+"""A program's outputs beside the float model's, call by call, and what they add up to."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from hetq.results.accuracy import Accuracy
+from hetq.results.accuracy import Evidence
+from hetq.results.accuracy import Extreme
+from hetq.results.accuracy import LostSlices
+from hetq.results.accuracy import OutputAccuracy
+from hetq.run.sqnr import Divergence
+from hetq.run.sqnr import Power
+from hetq.run.sqnr import without_sentinels
+from hetq.ir.roles import Role
+
+LOST_DB = 3.0
+"""Under this, the error is half as strong as the signal. An output of zeros gets 0 dB."""
+_HIDDEN_DB = 20
+"""A slice is lost only if its output as a whole is this much better, and so hides it."""
+_FEWEST_IN_A_SLICE = 8
+
+
+@dataclass(frozen=True)
+class Match:
+    """One output in one call."""
+
+    power: Power | None = None
+    centred: Power = field(default_factory=Power)
+    compared: int = 0
+    agreeing: int = 0
+    true: int = 0
+    still_true: int = 0
+    finite: bool = True
+
+
+@dataclass(frozen=True)
+class Call:
+    outputs: Mapping[int, Match]
+    """By position."""
+    top1: tuple[int, int, int, int] = 0, 0, 0, 0
+    """Of the first output's rows: all, the agreeing, the right, and the float model's right."""
+    values: tuple[Any, Any] | None = None
+    """The float model's outputs and the program's, if a metric wants them."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    calls: Mapping[int, Call] = field(default_factory=dict)
+    slices: Mapping[tuple[int, int], np.ndarray] = field(default_factory=dict)
+    """By output and axis, each slice's signal, noise, values and values other than zero."""
+    miscompiled: Mapping[str, Divergence] = field(default_factory=dict)
+    error: str | None = None
+    """Why the program could not be emitted, loaded or run."""
+    failed_in: int | None = None
+    """The call that raised."""
+    repeatable: bool = True
+    """False if the error may have come from the machine."""
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.error) or any(found.wrong for found in self.miscompiled.values())
+
+    @staticmethod
+    def sum(parts: Sequence["Tally"]) -> "Tally":
+        slices: dict[tuple[int, int], np.ndarray] = {}
+        for key, sums in (item for part in parts for item in part.slices.items()):
+            slices[key] = slices.get(key, 0) + sums
+        failed = next((part for part in parts if part.error), Tally())
+        return Tally(
+            {number: call for part in parts for number, call in part.calls.items()},
+            slices,
+            {name: found for part in parts for name, found in part.miscompiled.items()},
+            failed.error,
+            failed.failed_in,
+            failed.repeatable,
+        )
+
+    def only(self, numbers: Collection[int]) -> "Tally":
+        return Tally({number: call for number, call in self.calls.items() if number in numbers})
+
+    def accuracy(
+        self,
+        roles: Sequence[Role | None],
+        evidence: Evidence,
+        held_out: bool,
+        labelled: bool,
+        count: int,
+        extremes: Sequence[str | None] = (),
+    ) -> Accuracy:
+        """The first `count` calls are on the user's samples. `extremes` names later ones."""
+        own = {number: call for number, call in sorted(self.calls.items()) if number < count}
+        groups: dict[str, dict[int, Call]] = {}
+        for number, call in sorted(self.calls.items()):
+            if number >= count and (name := extremes[number]):
+                groups.setdefault(name, {})[number] = call
+
+        def outputs(calls: Mapping[int, Call]) -> tuple[OutputAccuracy, ...]:
+            return tuple(
+                _output(position, role, calls, own, self.slices if calls is own else {})
+                for position, role in enumerate(roles)
+                if role
+            )
+
+        rows, agreeing, right, float_right = np.sum([(0,) * 4, *(c.top1 for c in own.values())], 0)
+        return Accuracy(
+            evidence,
+            len(own),
+            held_out,
+            outputs(own),
+            tuple(Extreme(name, outputs(calls)) for name, calls in groups.items()),
+            float(agreeing / rows) if rows else None,
+            float(right / rows) if rows and labelled else None,
+            float(float_right / rows) if rows and labelled else None,
+        )
+
+
+def compared(
+    number: int,
+    roles: Sequence[Role | None],
+    wanted: Sequence[Any],
+    got: Sequence[Any],
+    labels: torch.Tensor | None = None,
+    keep: bool = False,
+) -> Tally:
+    """Of one call."""
+    matches, slices, top1 = {}, {}, None
+    for position, (role, *pair) in enumerate(zip(roles, wanted, got, strict=True)):
+        if not role:
+            continue
+        exact, own = map(torch.as_tensor, pair)
+        if exact.shape != own.shape:
+            matches[position] = Match(
+                compared=1 if role.kind == "values" else max(exact.numel(), 1)
+            )
+        elif role.kind in ("labels", "set"):
+            matches[position] = _labels(role, exact, own)
+        else:
+            top1 = top1 or _top1(exact, own, labels)
+            finite = not (exact.isnan() | own.isnan() | (own.isinf() & (own != exact))).any()
+            exact, own = without_sentinels(_real(exact), _real(own))
+            matches[position] = _values(role, exact, own, finite)
+            slices |= {(position, axis): sums for axis, sums in _slices(role, exact, own).items()}
+    values = (tuple(wanted), tuple(got)) if keep else None
+    return Tally({number: Call(matches, top1 or (0, 0, 0, 0), values)}, slices)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
+
+
+def _labels(role: Role, exact: torch.Tensor, own: torch.Tensor) -> Match:
+    same = exact == own
+    if role.axis is not None and exact.dim():
+        members = own.movedim(role.axis, -1).sort().values.contiguous()
+        exact = exact.movedim(role.axis, -1).contiguous()
+        same = torch.searchsorted(members, exact, right=True) > torch.searchsorted(members, exact)
+    true = exact if exact.dtype == torch.bool else torch.zeros_like(same)
+    return Match(None, Power(), same.numel(), *(int(x.sum()) for x in (same, true, true & same)))
+
+
+def _values(role: Role, exact: torch.Tensor, own: torch.Tensor, finite: bool) -> Match:
+    power = Power.between(exact, own)
+    if (axis := role.axis) is None:
+        return Match(power, compared=1, agreeing=1, finite=finite)
+    same = exact.argmax(axis) == own.argmax(axis)
+    centred = Power.between(*(scores - scores.mean(axis, True) for scores in (exact, own)))
+    return Match(power, centred, same.numel(), int(same.sum()), finite=finite)
+
+
+def _top1(exact: torch.Tensor, own: torch.Tensor, labels: torch.Tensor | None) -> Any:
+    if exact.dim() != 2 or exact.shape[1] < 2 or exact.is_complex():
+        return 0, 0, 0, 0
+    classes, found = exact.float().argmax(1), own.float().argmax(1)
+    known = labels.flatten() if labels is not None and labels.numel() == len(classes) else -1
+    pairs = (classes, found), (found, known), (classes, known)
+    return len(classes), *(int((one == other).sum()) for one, other in pairs)
+
+
+def _slices(role: Role, exact: torch.Tensor, own: torch.Tensor) -> dict[int, np.ndarray]:
+    if not role.sliced or not exact.numel():
+        return {}
+    parts = exact.square(), (exact - own).square(), torch.ones(()).expand_as(exact), exact != 0
+
+    def sums(part: torch.Tensor, axis: int) -> torch.Tensor:
+        others = [other for other in range(part.dim()) if other != axis]
+        return (part.sum(others) if others else part).double()
+
+    return {axis: torch.stack([sums(p, axis) for p in parts]).numpy() for axis in role.sliced}
+
+
+def _output(
+    position: int,
+    role: Role,
+    calls: Mapping[int, Call],
+    typical: Mapping[int, Call],
+    slices: Mapping[tuple[int, int], np.ndarray],
+) -> OutputAccuracy:
+    matches = {number: call.outputs[position] for number, call in calls.items()}
+    total, agreeing, true, still_true = np.sum(
+        [(0,) * 4, *((m.compared, m.agreeing, m.true, m.still_true) for m in matches.values())], 0
+    ).tolist()
+    agreement = agreeing / total if total else None
+    if role.kind in ("labels", "set"):
+        recall = still_true / true if true >= _FEWEST_IN_A_SLICE else None
+        return OutputAccuracy(
+            position, role.kind, agreement=agreement, compared=total, recall=recall
+        )
+    powers = {number: match.power for number, match in matches.items() if match.power}
+    # A sample that happens to have little signal is judged by that of a typical one.
+    signals = [p.signal for call in typical.values() if (p := call.outputs[position].power)]
+    least = float(np.median(signals)) if signals else 0
+    fair = {number: Power(max(p.signal, least), p.noise) for number, p in powers.items()}
+    db = sum((powers if calls is typical else fair).values(), Power()).db
+    worst, sample = _worst(powers, fair)
+    scores = role.kind == "scores"
+    return OutputAccuracy(
+        position,
+        role.kind,
+        db,
+        worst,
+        sample,
+        agreement if scores or agreement != 1 else None,
+        total,
+        sum((match.centred for match in matches.values()), Power()).db if scores else None,
+        lost=_lost({axis: s for (p, axis), s in slices.items() if p == position}, db),
+        not_finite_in=next((number for number, m in matches.items() if not m.finite), None),
+    )
+
+
+def _worst(powers: Mapping[int, Power], fair: Mapping[int, Power]) -> tuple[Any, Any]:
+    """The worst sample, or the best of a quarter that are worse still by their own signal."""
+    ranked = sorted((power.db, number) for number, power in powers.items() if power.signal)
+    quarter = ranked[len(ranked) // 4 :][:1] if len(ranked) >= 4 else []
+    return min(
+        [*((power.db, number) for number, power in fair.items()), *quarter], default=(None,) * 2
+    )
+
+
+def _lost(slices: Mapping[int, np.ndarray], whole_db: float) -> LostSlices | None:
+    bar = 10 ** (min(LOST_DB, whole_db - _HIDDEN_DB) / 10) if whole_db < math.inf else 0
+    for axis, (signal, noise, values, nonzero) in slices.items():
+        had_signal = (values >= _FEWEST_IN_A_SLICE) & (2 * nonzero >= values)
+        # Float arithmetic leaves such traces where the exact result is zero.
+        had_signal &= signal > 1e-12 * signal.max()
+        if len(lost := np.flatnonzero(had_signal & (signal < bar * noise))):
+            return LostSlices(axis, tuple(lost[:6].tolist()), len(lost))
+    return None

@@ -1,0 +1,71 @@
+"""Whose fault an exception is: a backend's only if it came out of a backend's flow."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hetq.partition.answers import Cause
+from hetq.partition.answers import Rejection
+from hetq.upstream.patching import Misfit
+
+_FRAMES = 8
+_INSTALLED = re.compile(r"^.*[\\/](site-packages[\\/]|(?=hetq[\\/]))")
+
+
+class BackendRaised(Exception):
+    """Its cause came out of a backend's quantizer, partitioner or compiler."""
+
+
+class OwnFault(BaseException):
+    """Its cause came out of hetq's code. It passes through backends, which catch `Exception`."""
+
+
+@contextmanager
+def backends_turn() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise BackendRaised from error
+
+
+@contextmanager
+def own_turn() -> Iterator[None]:
+    """For hetq's code where a backend's flow calls back into it."""
+    try:
+        yield
+    except BackendRaised:
+        raise
+    except Exception as error:
+        raise OwnFault from error
+
+
+def failure_of(error: BaseException, backend: str) -> Rejection:
+    """`backend` is the title of the one that was lowering."""
+    root = error
+    while root.__cause__:
+        root = root.__cause__
+    first = next((line.strip() for line in str(root).splitlines() if line.strip()), "")
+    said = f"{type(root).__name__}: {first[:300]}".rstrip(":. ")
+    cause: Cause
+    if isinstance(root, Misfit):
+        cause = "misfit"
+        reason = f"hetq's hook into {backend} does not fit the installed version: {first}"
+    elif isinstance(root, (MemoryError, OSError, ImportError)) or "allocate memory" in first:
+        # The machine's fault must not pass for the backend's answer.
+        cause, reason = "crashed", f"{backend} raised {said}"
+    elif isinstance(error, BackendRaised):
+        cause, reason = "raised", f"{backend} raised {said}"
+    else:
+        cause = "internal"
+        reason = f"hetq itself raised {said}, which is no fault of {backend} or of the model"
+    return Rejection(cause, reason, described(root))
+
+
+def described(error: BaseException) -> str:
+    """With its innermost frames, each by its file within its package, and its line."""
+    frames = "".join(
+        f'\n  File "{_INSTALLED.sub("", frame.filename)}", line {frame.lineno}, in {frame.name}'
+        for frame in traceback.extract_tb(error.__traceback__)[-_FRAMES:]
+    )
+    return f"{type(error).__name__}: {str(error).strip()[:1500]}{frames}"

@@ -1,0 +1,92 @@
+"""Ops that must stay in float, because quantizing them would wreck the result."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from hetq.backends.registry import Adapter
+from hetq.ir.program import is_float, leaves
+from hetq.ir.tensors import Contents
+from hetq.calibrate.statistics import Stats
+from hetq.calibrate.guards.decisions import ruined_decisions
+from hetq.calibrate.guards.ranges import at_8_bits
+from hetq.calibrate.guards.ranges import hopeless_norms
+from hetq.calibrate.guards.ranges import residuals
+from hetq.calibrate.guards.scales import growing_sums
+from hetq.calibrate.guards.scales import slow_state
+from hetq.calibrate.guards.scales import uneven_joins
+from hetq.calibrate.guards.special import exact
+from hetq.calibrate.guards.special import sentinels
+from hetq.ir.float_model import FloatModel
+
+
+@dataclass(frozen=True)
+class Guards:
+    """The reason for each unit."""
+
+    always: Mapping[str, str]
+    at_8_bits: Mapping[str, str]
+    """Those, and the ones for which 16 bits would do."""
+
+    def on(self, adapter: Adapter) -> Mapping[str, str]:
+        narrow = adapter.kind.activations.get(adapter.scheme) in ("int8", "uint8")
+        return self.at_8_bits if narrow else self.always
+
+
+def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> Guards:
+    if model.quantized:
+        return Guards({}, {})
+    always, program = _always(model, contents, stats), model.program
+    narrow = {
+        "8 bits would change the index, class or test that is taken from it": ruined_decisions(
+            model, stats
+        ),
+        "it handles parts of very different ranges, and 8 bits would erase the smaller": (
+            uneven_joins(program, stats)
+        ),
+        "its values grow with a dynamic size, too far for one 8-bit scale": growing_sums(
+            program, stats
+        ),
+        "it handles state that builds up in steps too small for 8 bits": slow_state(model, stats),
+    }
+    found = _by_unit(model, narrow) | dict(at_8_bits(model, stats)) | residuals(model, stats)
+    return Guards(always, found | always)
+
+
+def _always(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> dict[str, str]:
+    program = model.program
+    found = {
+        "the calibration data takes only one of its branches": (
+            step.name
+            for step in program.steps
+            if step.base == "cond" and (test := stats.get(step.reads[0])) and test.low == test.high
+        ),
+        "its tensors are not float32, which quantizers need": (
+            step.name
+            for step in program.steps
+            for value in leaves([program.values[name] for name in (step.name, *step.reads)])
+            if is_float(value) and value.dtype != torch.float32
+        ),
+        "its input has outliers, which leave nothing of a variance in 16 bits": hopeless_norms(
+            program, stats
+        ),
+        "it computes exact whole numbers in float": exact(program),
+        "it handles a mask or sentinel value that would swamp an integer range": sentinels(
+            program, contents, stats
+        ),
+    }
+    return _by_unit(model, found)
+
+
+def _by_unit(model: FloatModel, found: Mapping[str, Iterable[str]]) -> dict[str, str]:
+    """From the steps for each reason. One with no float tensor has nothing to guard."""
+    program = model.program
+    return {
+        model.units[name]: reason
+        for reason, names in found.items()
+        for name in sorted(names)
+        if any(
+            map(is_float, leaves([program.values[n] for n in (name, *program.by_name[name].reads)]))
+        )
+    }

@@ -1,0 +1,92 @@
+"""Tensors whose range is far wider than the values that matter."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from hetq.ir import ops
+from hetq.ir.program import Program, Step
+from hetq.calibrate.statistics import Stats
+from hetq.calibrate.guards.flow import CARRIERS
+from hetq.calibrate.guards.flow import upstream
+from hetq.ir.float_model import FloatModel
+
+_SPREAD = 90
+"""With a range this many times the median magnitude, 8 bits give a typical value under 20 dB."""
+_HEAVY_SPREAD = 300
+"""A product in float costs much more than a sum does, so it has to be worse."""
+_SENTINEL = 1e4
+_OUTLIER = 12
+"""Times the RMS. Squared, as in a norm, it leaves typical values two of 256 levels."""
+
+
+def at_8_bits(model: FloatModel, stats: Mapping[str, Stats]) -> Iterator[tuple[str, str]]:
+    narrow = narrow_averages(model.program, stats)
+    for step in model.program.steps:
+        unit, seen = model.units[step.name], stats.get(step.reads[0]) if step.reads else None
+        if step.base == "scaled_dot_product_attention":
+            if step.arguments.get("is_causal") or step.arguments.get("attn_mask"):
+                yield unit, "its mask would swamp the scores in 8 bits"
+        elif step.base in ops.NORMS and seen and max(-seen.low, seen.high) > _OUTLIER * seen.rms:
+            yield unit, "its input has outliers, which leave nothing of a variance in 8 bits"
+        elif step.origin in narrow and "pool" in step.base and not is_global_pool(step):
+            yield unit, "a pool works on its input's scale, too coarse for this average in 8 bits"
+
+
+def residuals(model: FloatModel, stats: Mapping[str, Stats]) -> dict[str, str]:
+    """A transformer's residual stream has a few huge values, and a norm then magnifies the rest."""
+    program = model.program
+    norms = [step.name for step in program.steps if step.base in ops.NORMS]
+    stream = upstream(program, norms, lambda step: ops.family(step.base) in CARRIERS) - set(norms)
+    stream |= {name for step in program.steps if step.name in stream for name in step.reads}
+    stream |= {program.by_name[name].reads[0] for name in norms if program.by_name[name].reads}
+
+    def swamped(name: str) -> bool:
+        if name not in stream or name not in stats or stats[name].low >= 0:
+            return False  # after a ReLU, the median is zero whatever the scale
+        heavy = name in program.by_name and program.by_name[name].base in ops.HEAVY
+        return stats[name].spread > (_HEAVY_SPREAD if heavy else _SPREAD)
+
+    reason = "a few huge values leave the rest of its tensor nothing in 8 bits, and a norm follows"
+    return {
+        model.units[step.name]: reason
+        for step in program.steps
+        if swamped(step.name)
+        or (step.name in stream and step.base not in ops.HEAVY and any(map(swamped, step.reads)))
+    }
+
+
+def swamped_linears(region: Program, stats: Mapping[str, Stats]) -> set[str]:
+    """Those whose output no static 8-bit grid can hold, although their weights are ordinary."""
+    return {
+        step.origin or step.name
+        for step in region.steps
+        if step.base == "linear" and {step.name, *step.reads} <= stats.keys()
+        if len(step.reads) == 1 and step.value.dtype == torch.float32
+        if stats[step.name].spread > _HEAVY_SPREAD
+        if not (seen := stats[step.reads[0]]).unbounded and seen.high - seen.low < _SENTINEL
+    }
+
+
+def is_global_pool(step: Step) -> bool:
+    return step.base == "adaptive_avg_pool2d" and step.args[1] == [1, 1]
+
+
+def hopeless_norms(program: Program, stats: Mapping[str, Stats]) -> Iterator[str]:
+    for step in program.steps:
+        seen = stats.get(step.reads[0]) if step.base in ops.NORMS and step.reads else None
+        if seen and seen.low < 0 and seen.spread > _HEAVY_SPREAD:
+            yield step.name
+
+
+def narrow_averages(region: Program, stats: Mapping[str, Stats]) -> set[str]:
+    """Averages that lose over three bits, and fall under 30 dB, on their input's 8-bit scale."""
+    narrow = set()
+    for step in region.steps:
+        if ("mean" in step.base or "avg" in step.base) and {step.name, *step.reads} <= stats.keys():
+            source, result = stats[step.reads[0]], stats[step.name]
+            span = max(source.high, 0) - min(source.low, 0)
+            noise = span / 255 / 12**0.5
+            if span > 8 * (max(result.high, 0) - min(result.low, 0)) and result.rms < 32 * noise:
+                narrow.add(step.origin or step.name)
+    return narrow

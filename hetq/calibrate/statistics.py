@@ -1,0 +1,197 @@
+"""Statistics of the float model's tensors. They hold for every plan, so they are taken once."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from hetq.ir import ops
+from hetq.ir.interpret import Watcher
+from hetq.ir.program import Program, Step, is_float
+from hetq.calibrate.margins import DRIFT
+from hetq.calibrate.margins import MARGIN
+from hetq.calibrate.margins import margins
+from hetq.calibrate.margins import rankings
+from hetq.ir.float_model import FloatModel
+from hetq.calibrate.samples import Samples
+from hetq.ir.stored import Calls
+from hetq.ir.stored import StoredModel
+from hetq.results.result import Histogram
+
+BINS = 2048
+_CHUNK = 8
+"""Samples in one job. It is fixed, so that statistics do not depend on the number of workers."""
+HUGE = 1e15
+"""Beyond this, a value is left out of a histogram, whose float32 arithmetic would overflow."""
+
+Fingerprint = tuple[int, float, float, float]
+
+
+def fingerprint(tensor: torch.Tensor) -> Fingerprint:
+    """Enough to recognise a tensor that a quantizer has computed in another way."""
+    low, high = torch.aminmax(tensor := tensor.float())
+    return tensor.numel(), low.item(), high.item(), torch.linalg.vector_norm(tensor).item()
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts in `BINS` equal bins from `low` to `high`."""
+
+    low: float
+    high: float
+    counts: np.ndarray
+    unbounded: bool = False
+    """Whether there were values that no histogram can hold: huge, infinite or NaN."""
+    first: Fingerprint | None = None
+    """Of the tensor on the first sample."""
+    quietest: float = math.inf
+    """The least that its largest magnitude was in any call, other than zero."""
+
+    @staticmethod
+    def of(tensor: torch.Tensor, earlier: "Stats | None" = None) -> "Stats":
+        values = tensor.detach().float()
+        low, high = (bound.item() for bound in torch.aminmax(values))
+        if unbounded := not -HUGE < low <= high < HUGE:
+            values = values[values.abs() < HUGE]
+            low, high = map(float, torch.aminmax(values)) if values.numel() else (0.0, 0.0)
+        quietest = max(-low, high) or math.inf
+        if earlier:
+            low, high = min(low, earlier.low), max(high, earlier.high)
+        counts = torch.histc(values, BINS, low, high).double().numpy()
+        first = None if earlier else fingerprint(tensor)
+        stats = Stats(low, high, counts, unbounded, first, quietest)
+        return earlier.merge(stats) if earlier else stats
+
+    def merge(self, other: "Stats") -> "Stats":
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        counts = self._rebinned(low, high) + other._rebinned(low, high)
+        unbounded, quietest = self.unbounded or other.unbounded, min(self.quietest, other.quietest)
+        return Stats(low, high, counts, unbounded, self.first, quietest)
+
+    def _rebinned(self, low: float, high: float) -> np.ndarray:
+        if (low, high) == (self.low, self.high):
+            return self.counts
+        if self.low == self.high:
+            return np.histogram([self.low], BINS, (low, high))[0] * self.counts.sum()
+        below = np.concatenate([[0], self.counts.cumsum()])
+        edges = np.linspace(self.low, self.high, BINS + 1)
+        return np.diff(np.interp(np.linspace(low, high, BINS + 1), edges, below))
+
+    @property
+    def centres(self) -> np.ndarray:
+        return self.low + (np.arange(BINS) + 0.5) * (self.high - self.low) / BINS
+
+    @property
+    def step(self) -> float:
+        """Of the 8-bit grid that covers it, and zero."""
+        return (max(self.high, 0) - min(self.low, 0)) / 255
+
+    @property
+    def swing(self) -> float:
+        """How many times larger it was in its loudest call than in its quietest."""
+        return max(-self.low, self.high) / self.quietest
+
+    def share(self, weigh: Callable[[np.ndarray], np.ndarray]) -> float:
+        """The mean over its values of a function of them."""
+        return float(weigh(self.centres) @ self.counts / max(self.counts.sum(), 1))
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self.share(np.square))
+
+    @property
+    def spread(self) -> float:
+        """The range over the median magnitude: about 13 for a normal distribution."""
+        magnitudes = np.abs(self.centres)
+        order = magnitudes.argsort()
+        median = magnitudes[order][self.counts[order].cumsum().searchsorted(self.counts.sum() / 2)]
+        return (self.high - self.low) / max(median, (self.high - self.low) / BINS, 1e-30)
+
+    def histogram(self, bins: int = 128) -> Histogram:
+        return Histogram(self.low, self.high, tuple(self.counts.reshape(bins, -1).sum(1).tolist()))
+
+
+def merged(parts: Iterable[Stats]) -> Stats:
+    return reduce(Stats.merge, parts)
+
+
+@dataclass(frozen=True)
+class Calibrate:
+    """A job: the statistics of some of the samples."""
+
+    snapshot: StoredModel
+    samples: Samples
+    positions: Sequence[int]
+
+    @staticmethod
+    def jobs(snapshot: StoredModel, model: FloatModel, samples: Samples) -> list["Calibrate"]:
+        order = samples.order
+        size = len(order) if model.state else _CHUNK
+        return [
+            Calibrate(snapshot, samples, order[i : i + size]) for i in range(0, len(order), size)
+        ]
+
+    def __call__(self) -> dict[str, Stats]:
+        model = self.snapshot.model
+        program, stats = model.program, dict[str, Stats]()
+        same = _same_values(program)
+        wanted = {name for name, value in program.values.items() if is_float(value)} - set(same)
+        wanted -= {step.name for step in program.steps if _folds_away(program, step)}
+
+        wanted |= {step.reads[0] for step in program.steps if step.base == "cond"}
+
+        ranked = rankings(model)
+
+        def keep(name: str, value: Any) -> None:
+            if (value := torch.as_tensor(value)).numel():
+                stats[name] = Stats.of(value, stats.get(name))
+
+        def observe(name: str, value: Any) -> None:
+            if name in wanted:
+                keep(name, value)
+            if name in ranked:
+                keep(name + MARGIN, margins(value, ranked[name]))
+
+        watcher = Watcher(self.snapshot.contents(), lambda step, value: observe(step.name, value))
+        calls = Calls(model, program, watcher)
+        for position in self.positions:
+            sample = self.samples[position]
+            before = dict(zip(program.inputs, calls.inputs(sample), strict=True))
+            for name, value in before.items():
+                observe(name, value)
+            calls(sample)
+            for name, value in zip(program.inputs, calls.inputs(sample), strict=True):
+                if name in model.state and name in wanted:
+                    keep(name + DRIFT, (value - before[name]).abs().amax())
+        stats = {name: replace(s, counts=s.counts.astype(np.float32)) for name, s in stats.items()}
+        return stats | {name: stats[source] for name, source in same.items() if source in stats}
+
+
+def call_order(model: FloatModel, samples: Any) -> Sequence[int]:
+    return samples.order
+
+
+def combine(earlier: Mapping[str, Stats], later: Mapping[str, Stats]) -> dict[str, Stats]:
+    both = {name: earlier[name].merge(later[name]) for name in earlier if name in later}
+    return {**earlier, **later, **both}
+
+
+def _same_values(program: Program) -> dict[str, str]:
+    """For each tensor that only rearranges another, the first of the chain."""
+    same: dict[str, str] = {}
+    for step in program.steps:
+        if ops.family(step.base) in ops.REORDERS and step.reads and is_float(step.value):
+            source = step.reads[0]
+            if getattr(step.args[0], "name", None) == source and is_float(program.values[source]):
+                same[step.name] = same.get(source, source)
+    return same
+
+
+def _folds_away(program: Program, step: Step) -> bool:
+    """A convolution before a batch norm is observed only when the two are cut apart."""
+    users = program.users[step.name]
+    return step.base in ops.CONVOLUTIONS and len(users) == 1 and users[0].base in ops.BATCH_NORMS

@@ -1,0 +1,1 @@
+"""One region from float ops to compiled delegates: quantize, then lower."""

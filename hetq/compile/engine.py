@@ -1,0 +1,353 @@
+"""Getting regions lowered: from the cache if possible, else by workers, and never twice."""
+
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
+
+from hetq.backends.registry import Adapter
+from hetq.errors import HetqError, Superseded
+from hetq.inputs import Sample
+from hetq.jobs.cache import Cache
+from hetq.jobs.cache import key_of
+from hetq.calibrate.statistics import Calibrate
+from hetq.calibrate.statistics import Stats
+from hetq.calibrate.statistics import combine
+from hetq.calibrate.guards import Guards
+from hetq.calibrate.guards import float_ops
+from hetq.compile.job import Lower
+from hetq.partition.bisect import narrow
+from hetq.partition.settle import Partition
+from hetq.partition.settle import settle
+from hetq.compile.lowerable import LowerableModel
+from hetq.partition.probes import structure
+from hetq.calibrate.samples import Samples
+from hetq.jobs.scheduler import ALWAYS
+from hetq.jobs.scheduler import Flight
+from hetq.jobs.scheduler import Scheduler
+from hetq.jobs.job import Work
+from hetq.jobs.scheduler import intact
+from hetq.partition.answers import Answer
+from hetq.partition.answers import Cause
+from hetq.partition.answers import Region
+from hetq.partition.answers import Rejection
+from hetq.partition.answers import Verdicts
+from hetq.jobs.job import WorkerLost
+from hetq.plan import Plan
+from hetq.results.result import Histogram
+from hetq.results.result import Preview
+
+_MENDABLE = ("raised", "crashed", "misfit")
+"""By a change to the machine, and quick to try again."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    stats: Mapping[str, Stats]
+    guards: Guards
+
+
+class Engine:
+    """Lowers one model, calibrated on one set of samples."""
+
+    def __init__(
+        self, prepared: LowerableModel, samples: Sequence[Sample], executor: Executor, cache: Cache
+    ) -> None:
+        self.prepared = prepared
+        self.model = prepared.model
+        self.scheduler = Scheduler(executor)
+        self.calibration: Calibration | None = None
+        self._samples = samples
+        self.cache = cache
+        self._answers: dict[Region, Answer] = {}
+        """Those of the latest plans, and those that are small."""
+        self._observed: tuple[int, dict[str, Stats]] = 0, {}
+        self._observing: dict[int, Flight] = {}
+        self._blamed_in: Work | None = None
+        self._lock = threading.Lock()
+
+    @cached_property
+    def samples(self) -> Samples:
+        return self.prepared.samples(self._samples)
+
+    @property
+    def guards(self) -> Guards:
+        return self.calibration.guards if self.calibration else self.prepared.static_guards
+
+    @property
+    def stats(self) -> Mapping[str, Stats]:
+        return self.calibration.stats if self.calibration else {}
+
+    def key(self, *parts: object) -> str:
+        return key_of(self.prepared.snapshot.stash.digest, self.samples.digest, *parts)
+
+    def calibrate(self, work: Work) -> Calibration:
+        if self.calibration is None:
+            stats = self.cache.get(key := self.key("calibration"))
+            if stats is None:
+                self.cache.put(key, stats := self._observe(work))
+            self.calibration = Calibration(
+                stats, float_ops(self.model, self.prepared.contents, stats)
+            )
+        return self.calibration
+
+    def _observe(self, work: Work) -> dict[str, Stats]:
+        """Keeps what has landed if an edit interrupts it, as statistics hold for every plan."""
+        jobs = Calibrate.jobs(self.prepared.snapshot, self.model, self.samples)
+        # A few at a time, so that memory does not grow with the number of samples.
+        while (start := self._observed[0]) < len(jobs):
+            batch = range(start, min(start + 8, len(jobs)))
+            for index in batch:
+                if index not in self._observing:
+                    key = self.key("calibrate", index)
+                    self._observing[index] = self.scheduler.start(key, jobs[index], ALWAYS)
+            flights = [self._observing[index] for index in batch]
+            counted = replace(
+                work, report=lambda stage, done, _: work.report(stage, start + done, len(jobs))
+            )
+            try:
+                parts = intact(self.scheduler.wait(flights, counted, "calibrating"), "calibrating")
+            except Superseded:
+                raise
+            except HetqError:
+                self._observing = {}
+                raise
+            with self._lock:
+                if self._observed[0] == start:
+                    self._observed = batch.stop, reduce(combine, parts, self._observed[1])
+                    self._observing = {}
+        return self._observed[1]
+
+    def predict(self, plan: Plan, requested: Mapping[str, str]) -> tuple[Partition, bool]:
+        """The partition as far as it is known, and whether real lowerings vouch for all of it."""
+        real = True
+
+        def answer(regions: Sequence[Region]) -> dict[Region, Answer]:
+            nonlocal real
+            known = {r: found for r in regions if (found := self._known(r, disk=False))}
+            answers = {r: known.get(r) or Answer(self.prepared.probes.guess(r)) for r in regions}
+            first = [r for r in regions if not r.keeps_rejects]
+            moving = any(not answers[r].verdicts.settled(r) for r in first)
+            real = real and all(r in known for r in (first if moving else regions))
+            return answers
+
+        return settle(self.model.reads, plan, requested, self.guards, answer), real
+
+    def confirm(self, plan: Plan, requested: Mapping[str, str], work: Work) -> Partition:
+        partition = self.place(self.model.reads, plan, requested, work)
+        with self._lock:
+            current = {part.region for part in partition.parts}
+            self._answers = {
+                region: found
+                for region, found in self._answers.items()
+                if region in current or found.lowered is None
+            }
+        return partition
+
+    def place(
+        self, units: Collection[str], plan: Plan, requested: Mapping[str, str], work: Work
+    ) -> Partition:
+        """Settles these units by real lowerings, as if they were the whole model."""
+        guards, chosen = self.calibrate(work).guards, set(units)
+
+        def answer(regions: Sequence[Region]) -> dict[Region, Answer]:
+            first = [region for region in regions if not region.keeps_rejects]
+            # All start at once, but the default target's are waited for only if no op moves to it.
+            answers = self._settle(first, work, also=regions)
+            if all(answers[region].verdicts.settled(region) for region in first):
+                answers = self._settle(regions, work, also=())
+            return answers
+
+        reads = {unit: [s for s in self.model.reads[unit] if s in chosen] for unit in units}
+        return settle(reads, plan, requested, guards, answer)
+
+    def preview(self, adapter: Adapter, nodes: Collection[str]) -> Preview:
+        owners, probes = self.model.owners, self.prepared.probes
+        chosen = {owners[name] for name in nodes if name in owners}
+        units = tuple(unit for unit in self.model.reads if unit in chosen)
+        reasons = {
+            u: why.reason for u, why in probes.guess(Region(adapter, units)).rejected.items()
+        }
+        if not adapter.kind.takes_float:
+            guards = self.guards.on(adapter)
+            reasons |= {u: f"it must stay in float: {guards[u]}" for u in units if u in guards}
+        rejected = {name: reasons[owners[name]] for name in nodes if owners.get(name) in reasons}
+        unknown = sum(
+            name in owners and name not in rejected and probes.unknown(adapter, owners[name])
+            for name in nodes
+        )
+        return Preview(len(nodes) - len(rejected) - unknown, unknown, rejected)
+
+    def histogram(self, node: str) -> Histogram | None:
+        stats = self.stats
+        steps = self.model.steps.get(self.model.owners.get(node, ""), ())
+        names = [step.name for step in reversed(steps) if step.origin == node] or [node]
+        return next((stats[name].histogram() for name in names if name in stats), None)
+
+    def probe_for(self, plan: Plan, requested: Mapping[str, str], work: Work) -> None:
+        """Waits for the verdicts that predicting this plan and its fallbacks needs."""
+        probes = self.prepared.probes
+        while True:
+            partition, real = self.predict(plan, requested)
+            wanted: dict[Adapter, list[str]] = {}
+            for part in partition.parts:
+                adapter = part.region.adapter
+                if unknown := [unit for unit in part.region.units if probes.unknown(adapter, unit)]:
+                    wanted.setdefault(adapter, []).extend(unknown)
+            if real or not wanted:
+                return
+            self.probe(wanted, work)
+
+    def probe(
+        self,
+        wanted: Mapping[Adapter, Sequence[str] | None],
+        work: Work | None,
+        on_done: Callable[[], None] | None = None,
+    ) -> None:
+        """Probes these units, or all, on each adapter. Without `work` it does not wait."""
+        probes, flights = self.prepared.probes, []
+
+        def landed(key: str, adapter: Adapter, shape: str, answer: Answer | WorkerLost) -> None:
+            if isinstance(answer, Answer) and not answer.failure:
+                self.cache.put(key, answer)
+            probes.learn(
+                adapter, shape, answer.verdicts if isinstance(answer, Answer) else Verdicts()
+            )
+            if on_done:
+                on_done()
+
+        for adapter, units in wanted.items():
+            for shape, region in probes.wanted(adapter, units, self.guards.on(adapter)).items():
+                key = key_of("probe", structure(self.model, region.units), region)
+                if answer := self.cache.get(key):
+                    probes.learn(adapter, shape, answer.verdicts)
+                    continue
+                timeout = self.prepared.timeout(region.units) + adapter.kind.overhead
+                job = Lower(key, self.prepared.snapshot, region, None, timeout, work is None)
+                landing = partial(landed, key, adapter, shape)
+                flights.append(self.scheduler.start(key, job, ALWAYS, landing))
+        if work:
+            self.scheduler.wait(flights, work, "probing")
+        elif on_done:
+            on_done()
+
+    def lower(
+        self, regions: Sequence[Region], work: Work, stage: str, also: Sequence[Region] = ()
+    ) -> dict[Region, Answer]:
+        """Each region's answer, failures included. Those in `also` are started but not awaited."""
+        self.calibrate(work)
+        answers: dict[Region, Answer] = {}
+        flights: dict[Region, Flight] = {}
+        for region in sorted(
+            {*regions, *also}, key=lambda r: (r not in regions, -len(r.units), r.units)
+        ):
+            if found := self._known(region, disk=True, failures=True):
+                answers[region] = found
+            else:
+                flights[region] = self._start(self.job(region), work)
+        self.scheduler.release(work, but=flights.values())
+        awaited = [region for region in regions if region in flights]
+        landings = self.scheduler.wait([flights[region] for region in awaited], work, stage)
+        return answers | dict(zip(awaited, landings, strict=True))
+
+    def _start(self, job: Lower, work: Work) -> Flight:
+        def landed(outcome: Answer | WorkerLost) -> Answer:
+            if isinstance(outcome, WorkerLost):
+                reason = f"{job.region.adapter.kind.title} {outcome.how}"
+                cause: Cause = "hung" if outcome.kind == "hung" else "crashed"
+                failure = Rejection(cause, reason, outcome.output or None)
+                outcome = Answer(Verdicts(), failure=failure)
+            elif not outcome.failure:  # whose cause may be mended without any key changing
+                self.cache.put(job.key, outcome)
+            with self._lock:
+                self._answers[job.region] = outcome
+            return outcome
+
+        return self.scheduler.start(job.key, job, work, landed)
+
+    def job(self, region: Region) -> Lower:
+        """The engine must be calibrated."""
+        names = self.model.region(region.units).values
+        own = {name: self.stats[name] for name in names if name in self.stats}
+        timeout = self.prepared.timeout(region.units, len(self.samples.order))
+        timeout += region.adapter.kind.overhead
+        return Lower(self.key(region), self.prepared.snapshot, region, (self.samples, own), timeout)
+
+    def _settle(
+        self, regions: Sequence[Region], work: Work, also: Sequence[Region]
+    ) -> dict[Region, Answer]:
+        answers = self.lower(regions, work, "lowering", also)
+        for region in regions:
+            if answers[region].failure:
+                answers[region] = self._blame(region, answers[region], work)
+        return {region: answers[region] for region in regions}
+
+    def _blame(self, region: Region, failed: Answer, work: Work) -> Answer:
+        """Turns a region's failure into the rejection of the fewest ops that reproduce it."""
+        if failed.verdicts.rejected:
+            return failed
+        assert failed.failure
+        self._blamed_in = work
+        if failed.failure.cause == "crashed":  # a job that raises has tried this itself
+            plain = self._start(replace(self.job(region), shortcuts=False), work)
+            if not (again := self.scheduler.wait([plain], work, "narrowing")[0]).failure:
+                return again
+        failures = {region.units: failed.failure}
+
+        def fail(runs: Sequence[tuple[str, ...]]) -> list[bool]:
+            trials = [self.trial(region, run) for run in runs]
+            answers = self.lower(trials, work, "narrowing")
+            failures.update({t.units: why for t in trials if (why := answers[t].failure)})
+            return [run in failures for run in runs]
+
+        culprits = narrow(region.units, fail)
+        return self.condemn(region, replace(failures[culprits], culprits=culprits), culprits)
+
+    def condemn(self, region: Region, why: Rejection, leaving: Collection[str]) -> Answer:
+        """From now on the region rejects `leaving`, which are among the culprits of `why`."""
+        # A repeated block repeats its fault, and need not be searched again.
+        shape, units, size = structure(self.model, why.culprits), region.units, len(why.culprits)
+        runs = (units[start : start + size] for start in range(len(units) - size + 1))
+        alike = [
+            unit
+            for run in (why.culprits, *runs)
+            if structure(self.model, run) == shape
+            for unit, twin in zip(run, why.culprits, strict=True)
+            if twin in leaving
+        ]
+        answer = Answer(Verdicts(dict.fromkeys(alike, why)), failure=why)
+        with self._lock:
+            self._answers[region] = answer
+        return answer
+
+    def forget_mended(self, work: Work) -> bool:
+        """Tries each backend's last failure again. If one is gone, all are forgotten."""
+        if work is self._blamed_in:
+            return False
+        with self._lock:
+            latest = {
+                region.adapter: self.trial(region, why.culprits)
+                for region, answer in self._answers.items()
+                if (why := answer.failure) and why.culprits and why.cause in _MENDABLE
+            }
+        jobs = [self.job(trial) for trial in latest.values()]
+        outcomes = self.scheduler.run({f"again {job.key}": job for job in jobs}, work, "narrowing")
+        if mended := any(isinstance(one, Answer) and not one.failure for one in outcomes):
+            with self._lock:
+                self._answers = {r: one for r, one in self._answers.items() if not one.failure}
+        return mended
+
+    @staticmethod
+    def trial(region: Region, units: tuple[str, ...]) -> Region:
+        """Some of a region's units, to be compiled whatever the partitioner rejects."""
+        return Region(region.adapter, units, tuple(u for u in region.spared if u in units), True)
+
+    def _known(self, region: Region, disk: bool, failures: bool = False) -> Answer | None:
+        """Without `failures`, one that has not been narrowed down yet is not an answer."""
+        if self.calibration is None:
+            return None
+        answer = self._answers.get(region) or self.cache.get(self.key(region), disk=disk)
+        if answer and answer.failure and not answer.verdicts.rejected and not failures:
+            return None
+        return answer

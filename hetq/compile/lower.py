@@ -1,0 +1,284 @@
+"""Quantizing, partitioning and compiling one region. This runs in a worker."""
+
+import gc
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+from torch import fx
+from torch.export import ExportedProgram
+
+from hetq.backends import Backend, DelegateCode, KernelBackend, Log
+from hetq.graph.model import QParams
+from hetq.ir import ops
+from hetq.ir.capture import Capture
+from hetq.ir.materialize import Materializer
+from hetq.ir.program import DELEGATE, Compiled, Kernels, Program, Ref, Step, Weight
+from hetq.ir.tensors import Contents
+from hetq.calibrate import observers
+from hetq.backends.blame import OwnFault
+from hetq.backends.blame import backends_turn
+from hetq.backends.blame import failure_of
+from hetq.backends.blame import own_turn
+from hetq.jobs.cache import key_of
+from hetq.compile.job import Lower
+from hetq.compile.kernels import convert
+from hetq.ir.float_model import FloatModel
+from hetq.compile.ports import adopt_grids
+from hetq.compile.ports import integer_name
+from hetq.compile.ports import output_names
+from hetq.compile.ports import with_handoff
+from hetq.compile.quantize import Hazards
+from hetq.compile.quantize import quantize
+from hetq.compile.row_scales import as_it_runs
+from hetq.upstream.runtime import has_kernel
+from hetq.ir.stored import float_values
+from hetq.partition.answers import Answer
+from hetq.partition.answers import Lowered
+from hetq.partition.answers import Verdicts
+from hetq.compile.verdicts import read_verdicts
+from hetq.jobs.worker import checkpoint
+from hetq.upstream.leaks import forget_graphs
+from hetq.upstream.shortcuts import shortcuts
+
+_LARGE = 32 << 20
+
+
+class _Decided(BaseException):
+    """The verdicts are all that is wanted, so compiling is skipped."""
+
+
+class _Watched(Partitioner):
+    """Another partitioner, whose tags are shown to `watch` before anything is compiled."""
+
+    def __init__(
+        self, inner: Partitioner, watch: Callable[[fx.Graph, Callable[[fx.Node], bool]], None]
+    ) -> None:
+        super().__init__()
+        self._inner = inner
+        self._watch = watch
+
+    def transform_for_pre_decomposition(self, program: ExportedProgram) -> ExportedProgram:
+        return self._inner.transform_for_pre_decomposition(program)
+
+    def ops_to_not_decompose(self, program: ExportedProgram) -> Any:
+        return self._inner.ops_to_not_decompose(program)
+
+    def partition(self, program: ExportedProgram) -> PartitionResult:
+        result = self._inner.partition(program)
+        kept, check = self.ops_to_not_decompose(program)
+
+        def preserved(node: fx.Node) -> bool:
+            name = ops.name_of(node.target)
+            if ops.resolve(name.removeprefix("edge.")) not in kept:
+                return False
+            return not has_kernel(name) or not check or check(node)
+
+        self._watch(result.tagged_exported_program.graph, preserved)
+        return result
+
+
+def lower_region(job: Lower) -> Answer:
+    try:
+        with shortcuts(checkpoint, enabled=job.shortcuts):
+            answer, added = _lower(job)
+        return _packed(answer, added)
+    except (Exception, OwnFault) as error:
+        failure = failure_of(error, job.region.adapter.kind.title)
+    # Nobody is blamed for what a shortcut may have broken. A probe blames nobody.
+    if job.shortcuts and job.calibration:
+        return lower_region(replace(job, shortcuts=False))
+    return Answer(Verdicts(), failure=failure)
+
+
+def _packed(answer: Answer, added: Mapping[str, Any]) -> Answer:
+    if answer.lowered is None:
+        return answer
+    # Pickling copies the new weights, so first let go of the graphs, which hold the float ones.
+    if sum(getattr(item, "nbytes", 0) for item in added.values()) > _LARGE:
+        forget_graphs()
+        gc.collect()
+    contents = pickle.dumps(added, pickle.HIGHEST_PROTOCOL)
+    return replace(answer, lowered=replace(answer.lowered, contents=contents))
+
+
+def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
+    """With the new weights and the compiled code."""
+    model, contents, region = job.snapshot.model, job.snapshot.contents(), job.region
+    with backends_turn():
+        backend = region.adapter.create()
+    source = model.region(region.units)
+    quantized, repairs = quantize_region(job, source, contents, backend)
+    quantized = with_handoff(quantized, source.returned, region.handoff)
+
+    log, verdicts = Log(), Verdicts()
+
+    @own_turn()
+    def watch(graph: fx.Graph, preserved: Callable[[fx.Node], bool]) -> None:
+        nonlocal verdicts
+        log.rejections += getattr(partitioner, "rejections", ())
+        verdicts = read_verdicts(graph, model, region.units, backend, log, preserved, repairs)
+        if job.calibration is None or not verdicts.settled(region):
+            raise _Decided
+
+    materializer = Materializer(quantized, contents)
+    exported = materializer.exported()
+    kernels: dict[Any, Kernels] = {}
+    try:
+        with backends_turn(), backend.logging_to(log), materializer.for_every_size():
+            partitioner = backend.partitioner()
+            if isinstance(backend, KernelBackend):
+                converted = convert(exported, backend, log)
+                watch(converted.judged, lambda node: False)
+                manager = converted.manager
+                kernels = {
+                    module: Kernels(Capture(contents).exported(made), backend.library)
+                    for module, made in converted.kernels.items()
+                }
+            else:
+                manager = to_edge_transform_and_lower(
+                    exported,
+                    partitioner=[_Watched(partitioner, watch)] if partitioner else None,
+                    # The verifier stops at the first op outside core ATen; `kernelless` names all.
+                    compile_config=EdgeCompileConfig(_check_ir_validity=False),
+                )
+            materializer.check_sizes()
+    except _Decided:
+        return Answer(verdicts), {}
+    del exported  # which holds the float weights
+
+    edge = _capture_edge(
+        manager.exported_program(), quantized, contents, backend, log, kernels, key_of(job.key)
+    )
+    kernelless = {step.origin or "": step.op for step in _portable(edge) if not has_kernel(step.op)}
+    lowered = Lowered(
+        as_it_runs(quantized, backend),
+        edge,
+        output_names(source.returned, region.handoff),
+        _delegates(edge, model, region.units, verdicts),
+        *_qparams(quantized, source),
+        repairs,
+        kernelless,
+        b"",
+    )
+    return Answer(verdicts, lowered), contents.added
+
+
+def quantize_region(
+    job: Lower, source: Program, contents: Contents, backend: Backend
+) -> tuple[Program, dict[str, str]]:
+    model = job.snapshot.model
+    if model.quantized:
+        return source, {}
+    spared = {step.origin or "" for unit in job.region.spared for step in model.steps[unit]}
+    if job.calibration is None:
+        return quantize(source, contents, backend, spared, Hazards(), observers.calibrate_blindly)
+    samples, stats = job.calibration
+
+    def inputs() -> Iterator[list[Any]]:
+        return float_values(model, contents, list(source.inputs), samples.calls())
+
+    def calibrate(prepared: fx.GraphModule) -> None:
+        observers.calibrate(prepared, source, stats, inputs)
+        adopt_grids(prepared, source, job.region.handoff)
+
+    return quantize(source, contents, backend, spared, Hazards.of(source, stats), calibrate)
+
+
+def _capture_edge(
+    exported: ExportedProgram,
+    quantized: Program,
+    contents: Contents,
+    backend: Backend,
+    log: Log,
+    kernels: Mapping[Any, Kernels],
+    key: str,
+) -> Program:
+    def compiled(module: Any) -> Compiled:
+        code = DelegateCode(
+            module.backend_id,
+            bytes(module.processed_bytes),
+            module.compile_specs,
+            module.named_data_store_output,
+            module.scratch_specs,
+            log.runnable.get(bytes(module.processed_bytes)),
+        )
+        body = as_it_runs(Capture(contents).exported(module.original_module), backend)
+        contents.added[name := f"{key}/{len(contents.added)}"] = code
+        weights = code.named_data.buffers if code.named_data else ()
+        size = len(code.processed) + sum(map(len, weights))
+        if run := kernels.get(module):
+            constants = [weight.spec for step in run.program.steps for weight in step.find(Weight)]
+            size = run.program.nbytes(constants)
+        rescales = log.rescales.get(code.processed, ())
+        return Compiled(name, body, size, rescales, log.estimates.get(code.processed), run)
+
+    edge = Capture(contents, foreign=compiled).exported(exported)
+    symbols = {**edge.symbols, **quantized.symbols}
+    return replace(edge.with_inputs(list(quantized.inputs)), symbols=symbols)
+
+
+def _portable(program: Program) -> Iterator[Step]:
+    for step in program.steps:
+        if step.op != DELEGATE:
+            yield step
+            for body in step.find(Program):
+                yield from _portable(body)
+
+
+def _delegates(
+    edge: Program, model: FloatModel, units: tuple[str, ...], verdicts: Verdicts
+) -> dict[str, tuple[str, ...]]:
+    """A unit with parts in several delegates counts for the one that does its main work."""
+    home: dict[str, str] = {}
+    calls = [step for step in edge.steps if step.op == DELEGATE]
+    parts = [(call.name, step) for call in calls for step in call.args[0].body.steps]
+    for call, step in sorted(parts, key=lambda part: part[1].base not in ops.HEAVY):
+        unit = model.owners.get(step.origin or "")
+        if unit and step.base not in ops.QDQ and unit not in verdicts.rejected:
+            home.setdefault(unit, call)
+    # What was folded away goes with the op that it was folded into.
+    for unit in units:
+        if unit not in verdicts.rejected and (near := [s for s in model.reads[unit] if s in home]):
+            home.setdefault(unit, home[near[0]])
+    for unit in reversed(units):
+        for source in model.reads[unit]:
+            if unit in home and source in units and source not in verdicts.rejected:
+                home.setdefault(source, home[unit])
+    members: dict[str, list[str]] = {call.name: [] for call in calls}
+    for unit in units:
+        if unit in home:
+            members[home[unit]].append(unit)
+    return {call: tuple(found) for call, found in members.items()}
+
+
+def _qparams(
+    quantized: Program, source: Program
+) -> tuple[dict[str, QParams], Mapping[str, Mapping[str, QParams]]]:
+    outputs: dict[str, QParams] = {}
+    inputs: dict[str, dict[str, QParams]] = defaultdict(dict)
+    for step in quantized.steps:
+        if step.qparams is None:
+            continue
+        held = step.args[0]
+        while isinstance(held, Ref) and (up := quantized.by_name.get(held.name)) and up.qparams:
+            held = up.args[0]
+        maker = quantized.by_name.get(held.name) if isinstance(held, Ref) else None
+        if step.base in ops.QUANTIZE and maker and maker.origin:
+            outputs[maker.origin] = step.qparams
+        elif step.base in ops.DEQUANTIZE and isinstance(held, (Ref, Weight)):
+            name = (maker.origin if maker else None) or held.name.removesuffix(integer_name(""))
+            for user in quantized.users[step.name]:
+                if user.origin and user.origin != name:
+                    inputs[user.origin][name] = step.qparams
+    # A folded batch norm has no step left; its value is that of the op before it.
+    present = {step.origin for step in quantized.steps}
+    for step in source.steps:
+        maker = source.by_name.get(step.reads[0]) if step.reads else None
+        if step.origin and step.origin not in present and maker and maker.origin in outputs:
+            outputs[step.origin] = outputs[maker.origin or ""]
+    return outputs, dict(inputs)

@@ -1,0 +1,1 @@
+"""Samples from files, folders and iterables."""

@@ -1,0 +1,1 @@
+"""A model from a file, a factory, a hub or a module."""

@@ -1,0 +1,1 @@
+"""Reading a `.pt2` without running any of it."""

@@ -1,0 +1,17 @@
+"""Getting a process ready to lower."""
+
+import logging
+import warnings
+from functools import cache
+from importlib import import_module
+
+
+@cache
+def load_stack() -> None:
+    """Imports what every job needs."""
+    warnings.simplefilter("ignore")
+    logging.getLogger("torch").setLevel(logging.ERROR)
+    for module in ("hetq.compile.lower", "hetq.link.emit"):
+        import_module(module)
+    import_module("hetq.upstream.shortcuts").fitting()
+    import_module("hetq.upstream.etdump").use_one_thread()

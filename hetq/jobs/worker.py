@@ -1,0 +1,118 @@
+"""A worker process: it runs the calls that arrive on its standard input, one at a time."""
+
+import gc
+import os
+import pickle
+import queue
+import sys
+import threading
+import traceback
+from types import SimpleNamespace
+from typing import Any
+
+from hetq.errors import HetqError
+
+_stop = threading.Event()
+
+
+class Stopped(BaseException):
+    """Unwinds a job that is no longer wanted. Backends catch `Exception`, so it is not one."""
+
+
+def checkpoint() -> None:
+    """Called by long jobs wherever they can safely stop."""
+    if _stop.is_set():
+        raise Stopped
+
+
+class WarmUp:
+    """A job that does nothing, so that a process is started for it."""
+
+    background = True
+
+    def __call__(self) -> None:
+        return None
+
+
+def pickled(value: Any) -> list[bytes]:
+    """In pieces, among which a large `bytes` object is itself and not a copy."""
+    pieces: list[bytes] = []
+    pickle.dump(value, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
+    return pieces
+
+
+def send(pipe: Any, pieces: list[bytes]) -> None:
+    pipe.write(sum(map(len, pieces)).to_bytes(8, "little"))
+    pipe.writelines(pieces)
+    pipe.flush()
+
+
+def receive(pipe: Any) -> bytes:
+    header = pipe.read(8)
+    message = pipe.read(size := int.from_bytes(header, "little"))
+    if len(header) < 8 or len(message) < size:
+        raise EOFError
+    return message
+
+
+def serve() -> None:
+    # Backends print, from Python and from native code; none of it may reach the replies.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    if hasattr(os, "nice"):
+        os.nice(12)  # the server and the browser come first
+    jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def listen() -> None:
+        try:
+            while True:
+                if message := receive(requests):
+                    _stop.clear()
+                    jobs.put(message)
+                else:
+                    _stop.set()
+        finally:
+            os._exit(0)  # the parent is gone
+
+    threading.Thread(target=listen, daemon=True).start()
+    # torch imports this GPU compiler if it is there, at a cost in time and memory.
+    sys.modules["triton"] = None  # type: ignore[assignment]
+    gc.disable()
+    from hetq.jobs.preload import load_stack
+    from hetq.upstream.leaks import forget_graphs
+
+    load_stack()
+    gc.freeze()
+    # Tracing makes many small objects and few cycles; look for those between jobs.
+    gc.set_threshold(200_000, 20, 20)
+    gc.enable()
+    while True:
+        message = jobs.get()
+        send(replies, pickled(("started",)))
+        reply = _answer(message)
+        sys.stdout.flush()
+        send(replies, reply)
+        del message, reply
+        forget_graphs()
+        gc.collect()
+
+
+def _answer(message: bytes) -> list[bytes]:
+    try:
+        checkpoint()
+        return pickled(("result", pickle.loads(message)()))
+    except Stopped:
+        return pickled(("stopped",))
+    except HetqError as error:
+        return pickled(("error", error))
+    except (Exception, SystemExit):
+        # The exception itself may not survive pickling.
+        return pickled(("error", RuntimeError(traceback.format_exc())))
+
+
+if __name__ == "__main__":
+    # Jobs import this module by its name; they must share its stop flag.
+    from hetq.jobs import worker
+
+    worker.serve()

@@ -1,0 +1,1 @@
+"""Lowered regions to one program: hand-offs, splicing and emission."""

@@ -1,0 +1,112 @@
+"""An Edge program to the bytes of a `.pte`. This runs in a worker."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchProgramManager
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
+from torch import fx
+from torch.utils import _pytree as pytree
+
+import hetq.upstream.runtime  # noqa: F401  (the emitter needs the quantized kernels' out variants)
+from hetq.backends import DelegateCode
+from hetq.ir import ops
+from hetq.ir.materialize import Materializer
+from hetq.ir.program import DELEGATE, Compiled, Program, Step, Weight
+from hetq.ir.tensors import Contents
+from hetq.ir.inlining import inlined
+
+_CONFIG = EdgeCompileConfig(_check_ir_validity=False)
+
+
+class _Outputs:
+    """Stands in for a delegate's original program, which the emitter runs only to learn shapes."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
+        self.graph = fx.Graph()
+        self.graph.output((None,) * len(make()))
+
+    def module(self) -> Callable[..., Any]:
+        return lambda *inputs: self._make()
+
+    def hold(self, handles: Sequence[int]) -> None:
+        """The emitter also collects the debug handles of a delegate's ops."""
+        with self.graph.inserting_before(self.graph.output_node()):
+            for handle in handles:
+                self.graph.call_function(int).meta["debug_handle"] = handle
+
+
+def edge_verifiers() -> list[Any]:
+    return [EXIREdgeDialectVerifier(_CONFIG, class_only=True)]
+
+
+def emit(
+    edge: Program,
+    contents: Contents,
+    state: Mapping[str, Weight] = {},
+    writes: Sequence[str] = (),
+    trees: tuple[str, str] | None = None,
+) -> bytes:
+    return executorch_program(edge, contents, state, writes, trees).buffer
+
+
+def executorch_program(
+    edge: Program,
+    contents: Contents,
+    state: Mapping[str, Weight],
+    writes: Sequence[str],
+    trees: tuple[str, str] | None,
+    handles: Mapping[str, Sequence[int]] = {},
+) -> ExecutorchProgramManager:
+    """`handles` has debug handles by step: one for an op, and those of its ops for a delegate.
+
+    Each kernel of a run gets one of the handles of the call that stands for the run.
+    """
+    edge, held_by = inlined(edge)
+
+    def delegate(compiled: Compiled, outputs: Callable[[], Any]) -> LoweredBackendModule:
+        code: DelegateCode = contents[compiled.key]
+        return LoweredBackendModule(
+            _Outputs(outputs),
+            code.backend_id,
+            code.processed,
+            list(code.compile_specs),
+            code.named_data,
+            list(code.scratch_specs),
+        )
+
+    materializer = Materializer(edge, contents, delegate)
+    exported = materializer.exported(
+        state,
+        writes,
+        trees and (pytree.treespec_loads(trees[0]), pytree.treespec_loads(trees[1])),
+        edge_verifiers(),
+    )
+    for node in exported.graph.find_nodes(op="placeholder"):
+        if node.name in state:
+            # Otherwise a mutable buffer starts as whatever the runtime's memory holds.
+            node.meta["et_init_buffer"] = True
+    calls = (node for node in exported.graph.nodes if node.op == "call_function")
+    for node, step in zip(calls, edge.steps, strict=True) if handles else ():
+        if step.op == DELEGATE:
+            module = getattr(exported.graph_module, node.all_input_nodes[0].name)
+            module.original_module.hold(handles.get(step.name, ()))
+        elif step.name in handles:
+            node.meta["debug_handle"] = handles[step.name][0]
+        elif (call := held_by.get(step.name)) and handles.get(call.name):
+            node.meta["debug_handle"] = _handle_of(step, call.args[0].body, handles[call.name])
+    with materializer.for_every_size():
+        emitted = EdgeProgramManager(exported, compile_config=_CONFIG).to_executorch()
+    materializer.check_sizes()
+    return emitted
+
+
+def _handle_of(kernel: Step, body: Program, handles: Sequence[int]) -> int:
+    """That of the op which the kernel was made from, if each of the body's ops has its own."""
+    kin = [
+        pair for pair in zip(body.steps, handles, strict=False) if pair[0].origin == kernel.origin
+    ]
+    alike = (handle for op, handle in kin if (op.base in ops.QDQ) == (kernel.base in ops.QDQ))
+    return next(alike, handles[0])

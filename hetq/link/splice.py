@@ -1,0 +1,68 @@
+"""Joining lowered regions into one program, without tracing."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from hetq.graph.model import QParams
+from hetq.ir.program import Program, Ref, Spec, Step, map_leaves
+from hetq.ir.float_model import FloatModel
+from hetq.compile.ports import integer_name
+
+
+def step_name(part: int, name: str) -> str:
+    return f"r{part}_{name}"
+
+
+def splice(
+    model: FloatModel,
+    parts: Iterable[tuple[Program, Sequence[str]]],
+    ends: Mapping[str, QParams] = {},
+) -> Program:
+    """Each part is a region's program, with the names of the model's tensors that it returns.
+
+    A tensor that no part makes, as its op could not be lowered, is left empty. The model's
+    inputs and outputs in `ends` are integers.
+    """
+    whole = model.program
+    inputs = {
+        name: replace(value, dtype=getattr(torch, ends[name].dtype)) if name in ends else value
+        for name, value in whole.inputs.items()
+    }
+    held = {integer_name(name) if name in ends else name: Ref(name) for name in inputs}
+    values, steps, symbols = dict(inputs), list[Step](), dict(whole.symbols)
+
+    def contiguous(ref: Ref) -> Ref:
+        """Regions are compiled for contiguous inputs, whatever made them."""
+        spec = values.get(ref.name)
+        if not isinstance(spec, Spec) or not spec.channels_last:
+            return ref
+        name = f"{ref.name}_contiguous"
+        if name not in values:
+            values[name] = replace(spec, channels_last=False)
+            op = "edge.dim_order_ops._to_dim_order_copy.default"
+            steps.append(Step(name, op, (ref,), {"dim_order": [0, 1, 2, 3]}, values[name]))
+        return Ref(name)
+
+    for number, (program, tensors) in enumerate(parts):
+        local = {name: map_leaves(held.get(name, ()), Ref, contiguous) for name in program.inputs}
+        for symbol, own in program.symbols.items():
+            # Two regions may have given one name to different sizes that depend on the data.
+            known = symbols.setdefault(symbol, own)
+            symbols[symbol] = replace(
+                known, low=min(known.low, own.low), high=max(known.high, own.high)
+            )
+        for step in program.steps:
+            step = step.mapped(Ref, lambda ref, local=local: local[ref.name])  # type: ignore[misc]
+            local[step.name] = Ref(name := step_name(number, step.name))
+            values[name] = step.value
+            steps.append(replace(step, name=name))
+        results = map_leaves(program.outputs, Ref, lambda ref, local=local: local[ref.name])  # type: ignore[misc]
+        held.update(zip(tensors, results, strict=True))
+    written, returned = whole.outputs[: len(model.writes)], whole.outputs[len(model.writes) :]
+    returned = map_leaves(
+        returned, Ref, lambda r: Ref(integer_name(r.name)) if r.name in ends else r
+    )
+    outputs = map_leaves((*written, *returned), Ref, lambda ref: held.get(ref.name, ()))
+    return Program(inputs, tuple(steps), outputs, symbols)

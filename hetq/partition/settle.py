@@ -1,0 +1,109 @@
+"""From the targets that a plan asks for to those that take the ops.
+
+Prediction and confirmation both run `settle`. They differ only in who answers for a region.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from hetq.backends import registry
+from hetq.backends.registry import Adapter
+from hetq.calibrate.guards import Guards
+from hetq.partition.regions import cut
+from hetq.partition.answers import Answer
+from hetq.partition.answers import Region
+from hetq.partition.answers import Rejection
+from hetq.plan import PORTABLE, Plan
+
+_NOWHERE = ""
+"""Where a unit goes when even portable kernels fail on it. No target has this name."""
+
+
+@dataclass(frozen=True)
+class Move:
+    """A unit's leaving a target."""
+
+    target: str
+    rejection: Rejection
+
+
+@dataclass(frozen=True)
+class Part:
+    target: str
+    region: Region
+    answer: Answer
+
+
+@dataclass(frozen=True)
+class Partition:
+    parts: tuple[Part, ...]
+    """In running order."""
+    moves: Mapping[str, tuple[Move, ...]]
+    spared: Mapping[str, str]
+    """Why a unit is kept in float on a target that quantizes."""
+    stranded: tuple[str, ...]
+    """The units that nothing can lower."""
+
+
+Answerer = Callable[[Sequence[Region]], Mapping[Region, Answer]]
+"""Need not answer for the regions that keep their rejects while another is unsettled."""
+
+
+def settle(
+    reads: Mapping[str, Sequence[str]],
+    plan: Plan,
+    requested: Mapping[str, str],
+    guards: Guards,
+    answerer: Answerer,
+) -> Partition:
+    """`reads` has the units to place, each with those of them that it reads."""
+    adapters = {PORTABLE: registry.adapter(registry.PORTABLE_TARGET), **registry.adapters(plan)}
+    adapters[_NOWHERE] = adapters[PORTABLE]
+    where = {unit: requested.get(unit, plan.default) for unit in reads}
+    moves: dict[str, tuple[Move, ...]] = {}
+    needless: dict[str, str] = {}
+
+    def move(unit: str, rejection: Rejection) -> None:
+        target = where[unit]
+        moves[unit] = (*moves.get(unit, ()), Move(target, rejection))
+        if adapters[target] == adapters[PORTABLE]:
+            where[unit] = _NOWHERE
+        else:
+            where[unit] = PORTABLE if target == plan.default else plan.default
+
+    def region(target: str, units: tuple[str, ...]) -> Region:
+        adapter: Adapter = adapters[target]
+        guarded = guards.on(adapter) if adapter.scheme != "none" else {}
+        floats = tuple(unit for unit in units if unit in guarded or unit in needless)
+        last = target in (plan.default, PORTABLE, _NOWHERE)
+        return Region(adapter, units, floats, last and adapter.kind.takes_float)
+
+    while True:
+        for unit in filter(where.__contains__, guards.at_8_bits):
+            while not (adapter := adapters[where[unit]]).kind.takes_float and unit in guards.on(
+                adapter
+            ):
+                reason = f"it must stay in float: {guards.on(adapter)[unit]}"
+                move(unit, Rejection("guarded", reason, needs_more_bits=unit not in guards.always))
+        cuts = [(target, region(target, units)) for target, units in cut(reads, where)]
+        regions = [region for target, region in cuts if target != _NOWHERE]
+        answers = answerer(regions)
+        unsettled = [r for r in regions if r in answers and not answers[r].verdicts.settled(r)]
+        if not unsettled:
+            break
+        # A region that keeps its rejects is about to receive ops, so its answer is out of date.
+        for stale in [r for r in unsettled if not r.keeps_rejects] or unsettled:
+            verdicts = answers[stale].verdicts
+            for unit, rejection in verdicts.leaving(stale).items():
+                move(unit, rejection)
+            if stale.keeps_rejects:
+                reason = "it runs on portable kernels, which gain nothing from quantized weights"
+                needless |= dict.fromkeys(verdicts.needlessly_quantized, reason)
+
+    parts = tuple(Part(target, r, answers[r]) for target, r in cuts if target != _NOWHERE)
+    kept = {
+        unit: needless.get(unit) or guards.at_8_bits[unit]
+        for part in parts
+        for unit in part.region.spared
+    }
+    return Partition(parts, moves, kept, tuple(u for u, t in where.items() if t == _NOWHERE))

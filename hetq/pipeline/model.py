@@ -1,0 +1,126 @@
+"""A project's model with the data in force. All that is slow to make is made on first use."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from pathlib import Path
+
+from hetq.analysis.placed import PlacedModel
+from hetq.analysis.verify.tally import Evaluation
+from hetq.errors import InputError, Superseded
+from hetq.graph.model import QParams
+from hetq.inputs import DataSource, Model, load_data
+from hetq.inputs.metrics import Metric
+from hetq.ir import ops
+from hetq.jobs.cache import Cache
+from hetq.jobs.cache import cache_folder
+from hetq.compile.engine import Engine
+from hetq.ir.float_model import SourceModel
+from hetq.partition.settle import Part
+from hetq.compile.lowerable import LowerableModel
+from hetq.jobs.pool import shared_workers
+from hetq.results.result import UNCALIBRATED
+from hetq.results.result import Finding
+
+
+class OpenModel:
+    """The model, and what outlasts a change of data."""
+
+    def __init__(self, model: Model, executor: Executor | None, metric: Metric | None) -> None:
+        self.model = model
+        self.metric = metric
+        self.source = SourceModel(model.program)
+        self.closed = False
+        self.lock = threading.RLock()
+        self._executor = executor
+        self._cache = Cache(cache_folder() / "results")
+        self._prepared: LowerableModel | None = None
+
+    def engine(self, workload: "ModelWithData") -> Engine:
+        self._prepared = self._prepared or LowerableModel(self.source)
+        example = self.model.example
+        samples = workload.data.samples if workload.data else [] if example is None else [example]
+        return Engine(self._prepared, samples, self._executor or shared_workers(), self._cache)
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+            if self._prepared:
+                self._prepared.close()
+
+
+class ModelWithData:
+    def __init__(self, subject: OpenModel, data: DataSource | None, eval_data: DataSource | None):
+        model = subject.model
+        self.data = model.data if data is None else load_data(data, model)
+        # A demo's evaluation data goes only with its own calibration data.
+        own = model.eval_data if data is None else None
+        self.eval_data = own if eval_data is None else load_data(eval_data, model)
+        self.started: Engine | None = None
+        self.remembered: dict[object, dict[str, QParams]] = {}
+        """By adapter, the output qparams that lowerings have found."""
+        self._subject = subject
+        self._evaluation: Evaluation | None = None
+
+    @property
+    def engine(self) -> Engine:
+        with self._subject.lock:
+            if self._subject.closed:
+                raise Superseded("The project is closed.")
+            self.started = self.started or self._subject.engine(self)
+            return self.started
+
+    @property
+    def sources(self) -> tuple[Path, ...]:
+        read = (self._subject.model, self._subject.metric, self.data, self.eval_data)
+        return tuple(path for each in read if each for path in each.sources)
+
+    @property
+    def calibration(self) -> Evaluation:
+        labels = self.data.labels if self.data else None
+        return Evaluation(self.engine.samples, labels, False, self._subject.metric)
+
+    @property
+    def evaluation(self) -> Evaluation:
+        engine = self.engine
+        if self.eval_data is None:
+            return self.calibration
+        if self._evaluation is None:
+            samples = engine.prepared.samples(self.eval_data.samples)
+            held_out = samples.digest != engine.samples.digest
+            labels = self.eval_data.labels
+            self._evaluation = Evaluation(samples, labels, held_out, self._subject.metric)
+        return self._evaluation
+
+    def require_samples(self) -> None:
+        model = self._subject.model
+        if self.data is None and model.example is None:
+            raise InputError(f"{model.name} was saved without example inputs, so it needs data.")
+
+    def findings(self, now: PlacedModel) -> Iterator[Finding]:
+        sources = (self._subject.model, self.data, self.eval_data)
+        for note in dict.fromkeys(note for source in sources if source for note in source.notes):
+            yield Finding("info", "input-note", (), note)
+        if self.data is None and not now.model.quantized and any(map(_static, now.partition.parts)):
+            message = (
+                "No calibration data was given, so the ranges are those of the model's example "
+                "inputs, and will not hold for real ones. hetq writes no such program: give data, "
+                "or say with --data example that the example is all you have."
+            )
+            yield Finding("warning", UNCALIBRATED, (), message)
+
+    def retire(self) -> None:
+        if self.started:
+            self.started.scheduler.close()
+
+
+def _static(part: Part) -> bool:
+    """Whether calibration fixes any of its ranges."""
+    adapter, lowered = part.region.adapter, part.answer.lowered
+    if lowered is None:
+        return adapter.scheme in adapter.kind.activations
+    return any(
+        step.qparams and step.reads and not step.qparams.dynamic
+        for step in lowered.quantized.steps
+        if step.base in ops.QUANTIZE
+    )

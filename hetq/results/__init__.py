@@ -1,0 +1,1 @@
+"""What hetq tells its users, as values. It imports no torch."""

@@ -1,0 +1,1 @@
+"""Running and timing compiled programs on this host."""

@@ -1,0 +1,46 @@
+"""Which samples a search sees, and how much simulating it can afford."""
+
+import random
+from dataclasses import dataclass
+
+from hetq.analysis.verify.runs import CHECKED_SAMPLES
+from hetq.analysis.verify.tally import Evaluation
+from hetq.ir.float_model import FloatModel
+from hetq.calibrate.samples import work_of
+
+_ENOUGH = 8
+"""With fewer samples than this, none are set apart."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    data: Evaluation
+    positions: tuple[int, ...]
+    """Those on which placements are compared."""
+    few: tuple[int, ...]
+    """Of those, the ones on which each block is tried alone."""
+    patience: int
+    """How many placements in a row may fail before the search stops looking for a cheaper one."""
+
+
+def sampling(
+    model: FloatModel, calibration: Evaluation, evaluation: Evaluation, top1: bool, seed: int
+) -> Sampling:
+    """The counts follow from the model's size and not from a clock, so a search can be repeated."""
+    work = work_of(model.program)
+
+    def affordable(budget: float, fewest: int, most: int) -> int:
+        return max(fewest, min(most, int(budget / work)))
+
+    apart = evaluation.held_out and (calibration.labels or not top1)
+    data = calibration if apart else evaluation
+    count = data.samples.count
+    pool, wanted = list(range(count)), affordable(*((1e11, 16, 256) if top1 else (2e10, 4, 32)))
+    if not model.state:  # whose samples are calls, in order
+        if not apart and count >= _ENOUGH:
+            # A reference model may run only the first few, so those stay unseen.
+            pool, wanted = pool[CHECKED_SAMPLES:], min(wanted, count // 2)
+        random.Random(seed).shuffle(pool)
+    positions = tuple(pool[:wanted])
+    few = positions[: affordable(6e9, 2, 8)]
+    return Sampling(data, positions, few, affordable(8e10 / len(positions), 3, 24))

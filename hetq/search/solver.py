@@ -1,0 +1,136 @@
+"""Choosing a target for each block, as a mixed-integer program that HiGHS solves.
+
+A variable for each choice says whether it is made. One for each saving may be no greater than
+either of its two choices, and is worth raising, so it needs no integrality of its own.
+"""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.sparse import lil_array
+
+from hetq.search.prices import TIERS
+from hetq.search.prices import TIES
+from hetq.search.prices import Price
+from hetq.search.prices import Prices
+from hetq.search.survey import Choice
+
+Placement = tuple[Choice, ...]
+"""One choice for each block, in order."""
+_Row = tuple[np.ndarray, float]
+"""Weights on the variables, and the most that their sum may be."""
+_SECONDS = 20
+
+
+class Solver:
+    """`noise` is the power of each choice's error, as a share of the output's. Powers add."""
+
+    def __init__(
+        self, prices: Prices, noise: Mapping[Choice, float], run: Callable[[Callable[[], Any]], Any]
+    ) -> None:
+        self._run = run
+        self._choices = list(prices.alone)
+        self._index = {choice: number for number, choice in enumerate(self._choices)}
+        self._prices = np.array([*prices.alone.values(), *(-p for p in prices.saved.values())])
+        self._noise = np.array([*map(noise.__getitem__, self._choices), *(0 for _ in prices.saved)])
+        self._scale = np.abs(self._prices).max(axis=0)
+        self.limits: dict[int, float] = {}
+        """The most that each entry of the price may be."""
+        self.banned: set[Choice] = set()
+
+        blocks, sharing = defaultdict(list), defaultdict(list)
+        for choice, number in self._index.items():
+            blocks[choice[0]].append(number)
+        for number, (first, second) in enumerate(prices.saved, len(self._choices)):
+            sharing[first, second[0]].append(number)
+            sharing[second, first[0]].append(number)
+        matrix = lil_array((len(blocks) + len(sharing), len(self._prices)))
+        for row, members in enumerate(blocks.values()):
+            matrix[row, members] = 1
+        for row, ((choice, _), members) in enumerate(sharing.items(), len(blocks)):
+            matrix[row, members] = 1
+            matrix[row, self._index[choice]] = -1
+        low = [1.0] * len(blocks) + [-math.inf] * len(sharing)
+        high = [1.0] * len(blocks) + [0.0] * len(sharing)
+        self._structure = LinearConstraint(matrix.tocsr(), low, high)
+
+    def noise(self, placement: Placement) -> float:
+        return float(sum(self._noise[self._index[choice]] for choice in placement))
+
+    def cheapest(self, noise: float, but: Collection[Placement] = ()) -> Placement | None:
+        """Within this much noise: the least on the first clock that has figures, then the next."""
+        rows = [(np.minimum(self._noise / noise, 2), 1.0)] if noise < math.inf else []
+        placement = None
+        for tier in [tier for tier in TIERS if self._scale[tier]] or TIERS[:1]:
+            weights = self._prices[:, tier] / (self._scale[tier] or 1)
+            if not (found := self._solve(weights, rows, but)):
+                break
+            placement, least = found
+            rows.append((weights, least + TIES[tier] * abs(least) + 1e-7))
+        return placement
+
+    def quietest(
+        self, unit: float, under: tuple[Price, int] | None = None, but: Collection[Placement] = ()
+    ) -> Placement | None:
+        """The least noise, of which `unit` is about as much as matters.
+
+        With `under`, it must cost less than that price on that tier, and no more on those before.
+        """
+        rows = []
+        if under:
+            price, last = under
+            for tier in TIERS[: TIERS.index(last) + 1]:
+                if scale := self._scale[tier]:
+                    most = price[tier] * (0.98 if tier == last else 1 + TIES[tier])
+                    rows.append((self._prices[:, tier] / scale, most / scale))
+        # Among placements that lose nothing, such as float ones, it takes a cheap one.
+        cost = (self._prices / np.where(self._scale, self._scale, 1))[:, TIERS] @ [1, 0.1, 0.01]
+        found = self._solve(np.minimum(self._noise / unit, 1e5) + 1e-4 * cost, rows, but)
+        return found and found[0]
+
+    def relaxed(self) -> "Solver":
+        """With no ban, and each limit no tighter than the least that can be had."""
+        other = copy.copy(self)
+        other.banned, other.limits = set(), {}
+        for entry, most in self.limits.items():
+            scale = self._scale[entry] or 1
+            if found := other._solve(self._prices[:, entry] / scale, [], ()):
+                other.limits[entry] = max(most, found[1] * scale * 1.001)
+        return other
+
+    def _solve(
+        self, weights: np.ndarray, rows: Sequence[_Row], but: Collection[Placement]
+    ) -> tuple[Placement, float] | None:
+        rows = list(rows)
+        for entry, most in self.limits.items():
+            scale = self._scale[entry] or 1
+            rows.append((self._prices[:, entry] / scale, most / scale))
+        for placement in but:
+            rows.append((self._marks(placement), len(placement) - 1))
+        constraints = [self._structure]
+        if rows:
+            matrix, high = zip(*rows, strict=True)
+            constraints.append(LinearConstraint(np.array(matrix), -math.inf, high))
+        problem = partial(
+            milp,
+            weights,
+            constraints=constraints,
+            integrality=self._marks(self._choices),
+            bounds=Bounds(0, 1 - self._marks(self.banned)),
+            options={"mip_rel_gap": 1e-3, "time_limit": _SECONDS},
+        )
+        if (found := self._run(problem)).x is None:
+            return None
+        made = (c for c, value in zip(self._choices, found.x, strict=False) if value > 0.5)
+        return tuple(made), found.fun
+
+    def _marks(self, choices: Collection[Choice]) -> np.ndarray:
+        marks = np.zeros(len(self._prices))
+        marks[[self._index[choice] for choice in choices]] = 1
+        return marks

@@ -1,0 +1,1 @@
+"""The inside of a `.pt2`, which torch does not document."""
