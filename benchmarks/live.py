@@ -21,8 +21,7 @@ import torch
 from executorch.runtime import Runtime
 
 import hetq
-from hetq.jobs.pool import Workers
-from hetq.jobs.pool import shared_workers
+from hetq.jobs.pool import Workers, shared_workers
 
 BLOCKS = {
     "resnet18": ["layer2.1", "layer3.0", "layer3.1"],

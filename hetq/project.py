@@ -11,39 +11,27 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
 
-from hetq.pipeline.advice import Adviser
-from hetq.pipeline.advice import without_fixes
 from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify.simulation import simulate
 from hetq.analysis.views import view
 from hetq.backends import registry
-from hetq.results.costs import Costs
 from hetq.errors import HetqError, InputError
 from hetq.export.reproducer import reproducer
 from hetq.files import check_output, write_output
 from hetq.graph.model import Graph, Stage
-from hetq.pipeline.history import Datasets
-from hetq.pipeline.history import Timeline
-from hetq.pipeline.history import Version
 from hetq.inputs import DataSource, Model, ModelSource, load_model
 from hetq.inputs.metrics import Metric, MetricSource, load_metric
 from hetq.ir.describe import describe
 from hetq.jobs.job import Work
+from hetq.pipeline.advice import Adviser, without_fixes
+from hetq.pipeline.build import Build, validated
+from hetq.pipeline.history import Datasets, Timeline, Version
+from hetq.pipeline.model import ModelWithData, OpenModel
 from hetq.plan import STARTER_PLAN, Plan, PlanSource, Rule, load_plan
 from hetq.plan.rules import with_rules, with_selection
-from hetq.results.proposal import Goal
-from hetq.results.proposal import Proposal
-from hetq.results.proposal import Sensitivity
-from hetq.results.result import Finding
-from hetq.results.result import Histogram
-from hetq.results.result import NodeError
-from hetq.results.result import Preview
-from hetq.results.result import Progress
-from hetq.results.result import Result
-from hetq.pipeline.build import Build
-from hetq.pipeline.build import validated
-from hetq.pipeline.model import OpenModel
-from hetq.pipeline.model import ModelWithData
+from hetq.results.costs import Costs
+from hetq.results.proposal import Goal, Proposal, Sensitivity
+from hetq.results.result import Finding, Histogram, NodeError, Preview, Progress, Result
 
 if TYPE_CHECKING:
     from hetq.export.compose import Composed

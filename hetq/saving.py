@@ -17,10 +17,8 @@ from hetq.backends import registry
 from hetq.errors import InputError
 from hetq.files import check_output, write_atomically, write_output
 from hetq.graph.model import Graph
-from hetq.pipeline.history import Datasets
-from hetq.pipeline.history import Timeline
-from hetq.pipeline.history import Version
 from hetq.inputs.sources import EXAMPLE
+from hetq.pipeline.history import Datasets, Timeline, Version
 from hetq.plan import Plan, load_plan
 from hetq.plan.rules import carry_over
 

@@ -9,20 +9,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from hetq.calibrate.statistics import Stats
+from hetq.compile.ports import given_as, integer_name, same_grid, taken_as
 from hetq.graph.model import QParams
 from hetq.ir import ops
 from hetq.ir.program import Spec
-from hetq.calibrate.statistics import Stats
 from hetq.link.handoffs import cannot_adopt
-from hetq.partition.settle import Part
-from hetq.compile.ports import given_as
-from hetq.compile.ports import integer_name
-from hetq.compile.ports import same_grid
-from hetq.compile.ports import taken_as
 from hetq.partition.answers import Handoff
+from hetq.partition.settle import Part
 from hetq.plan import PORTABLE
-from hetq.results.result import Boundary
-from hetq.results.result import BoundaryKind
+from hetq.results.result import Boundary, BoundaryKind
 
 if TYPE_CHECKING:
     from hetq.analysis.placed import PlacedModel

@@ -6,21 +6,15 @@ from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from hetq.analysis.boundaries import boundaries
-from hetq.graph.model import Graph, QParams
-from hetq.ir.program import Compiled, Ref
 from hetq.calibrate.statistics import Stats
-from hetq.link.handoffs import Handoffs
-from hetq.link.handoffs import plan_handoffs
+from hetq.graph.model import Graph, QParams
 from hetq.ir.float_model import FloatModel
-from hetq.partition.settle import Departure
-from hetq.partition.settle import Part
-from hetq.partition.settle import Partition
+from hetq.ir.program import Compiled, Ref
+from hetq.link.handoffs import Handoffs, plan_handoffs
 from hetq.partition.regions import cut
+from hetq.partition.settle import Departure, Part, Partition
 from hetq.plan import PORTABLE, Plan
-from hetq.results.result import Boundary
-from hetq.results.result import Delegate
-from hetq.results.result import Placement
-from hetq.results.result import State
+from hetq.results.result import Boundary, Delegate, Placement, State
 
 _lineages: WeakKeyDictionary[Graph, tuple[dict[str, str | None], dict[str | None, list[str]]]]
 _lineages = WeakKeyDictionary()

@@ -7,8 +7,7 @@ from hetq.graph.model import Graph, Stage
 from hetq.ir import ops
 from hetq.ir.describe import describe
 from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Step, Weight, map_leaves
-from hetq.link.splice import splice
-from hetq.link.splice import step_name
+from hetq.link.splice import splice, step_name
 
 
 def view(now: PlacedModel, stage: Stage) -> Graph:

@@ -5,8 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hetq.partition.answers import Cause
-from hetq.partition.answers import Rejection
+from hetq.partition.answers import Cause, Rejection
 from hetq.upstream.patching import Misfit
 
 _FRAMES = 8

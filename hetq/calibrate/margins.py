@@ -2,8 +2,8 @@
 
 import torch
 
-from hetq.ir.program import Ref, is_float
 from hetq.ir.float_model import FloatModel
+from hetq.ir.program import Ref, is_float
 from hetq.ir.roles import roles
 
 MARGIN = " margin"

@@ -11,15 +11,12 @@ import torch
 from torch import fx
 from torchao.quantization import pt2e
 
+from hetq.backends.blame import backends_turn
+from hetq.calibrate.bodies import has_observed_bodies
+from hetq.calibrate.statistics import BINS, Stats, fingerprint, merged
 from hetq.ir.interpret import EAGER
 from hetq.ir.origin import origins
 from hetq.ir.program import Program
-from hetq.backends.blame import backends_turn
-from hetq.calibrate.bodies import has_observed_bodies
-from hetq.calibrate.statistics import BINS
-from hetq.calibrate.statistics import Stats
-from hetq.calibrate.statistics import fingerprint
-from hetq.calibrate.statistics import merged
 
 _HUGE_TENSOR = 2**22
 """Elements. Only the scores of attention over long sequences tend to have more."""

@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 
-from hetq.ir.stored import Sample
+from hetq.calibrate.samples import Samples
 from hetq.ir.describe import macs
+from hetq.ir.float_model import FloatModel
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Program, Spec, leaves
+from hetq.ir.stored import Calls, Sample
 from hetq.ir.tensors import Contents
-from hetq.ir.float_model import FloatModel
-from hetq.ir.stored import Calls
-from hetq.calibrate.samples import Samples
 
 _AT_EACH_END = 2
 _MOST_MACS = 5e10

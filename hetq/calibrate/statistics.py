@@ -9,17 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from hetq.calibrate.margins import DRIFT, MARGIN, margins, rankings
+from hetq.calibrate.samples import Samples
 from hetq.ir import ops
+from hetq.ir.float_model import FloatModel
 from hetq.ir.interpret import Watcher
 from hetq.ir.program import Program, Step, is_float
-from hetq.calibrate.margins import DRIFT
-from hetq.calibrate.margins import MARGIN
-from hetq.calibrate.margins import margins
-from hetq.calibrate.margins import rankings
-from hetq.ir.float_model import FloatModel
-from hetq.calibrate.samples import Samples
-from hetq.ir.stored import Calls
-from hetq.ir.stored import StoredModel
+from hetq.ir.stored import Calls, StoredModel
 from hetq.results.result import Histogram
 
 BINS = 2048

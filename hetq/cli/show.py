@@ -14,16 +14,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
-from hetq.results.accuracy import EVIDENCE
-from hetq.results.accuracy import Accuracy
+from hetq.results.accuracy import EVIDENCE, Accuracy
 
 if TYPE_CHECKING:
-    from hetq.results import result as results
-    from hetq.results.comparison import Comparison
     from hetq.backends.registry import BackendInfo
     from hetq.conformance import Check
     from hetq.graph.model import Graph, Tensor
     from hetq.plan.diff import Difference
+    from hetq.results import result as results
+    from hetq.results.comparison import Comparison
 
 # Without markup, a module named `[bold]` prints as it is.
 out = Console(markup=False, highlight=False, emoji=False)

@@ -7,21 +7,18 @@ from typing import TYPE_CHECKING
 
 from rich import filesize
 
-from hetq.results.accuracy import EVIDENCE
-from hetq.results.accuracy import decibels
 from hetq.cli import show
+from hetq.results.accuracy import EVIDENCE, decibels
 
 if TYPE_CHECKING:
-    from hetq.results.costs import Costs
-    from hetq.results.costs import Span
+    from hetq.results.costs import Costs, Span
     from hetq.results.proposal import Proposal
 
 _MOST_ROWS = 20
 
 
 def costs(found: Costs) -> None:
-    from hetq.results.costs import CLOCKS
-    from hetq.results.costs import total
+    from hetq.results.costs import CLOCKS, total
 
     def cells(spans: Sequence[Span]) -> list[str]:
         totals = (total(spans, clock) for clock in CLOCKS)

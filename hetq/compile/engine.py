@@ -7,36 +7,22 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 
 from hetq.backends.registry import Adapter
+from hetq.calibrate.guards import Guards, float_ops
+from hetq.calibrate.samples import Samples
+from hetq.calibrate.statistics import Calibrate, Stats, combine
+from hetq.compile.job import Lower
+from hetq.compile.lowerable import LowerableModel
 from hetq.errors import HetqError, Superseded
 from hetq.inputs import Sample
-from hetq.jobs.cache import Cache
-from hetq.jobs.cache import key_of
-from hetq.calibrate.statistics import Calibrate
-from hetq.calibrate.statistics import Stats
-from hetq.calibrate.statistics import combine
-from hetq.calibrate.guards import Guards
-from hetq.calibrate.guards import float_ops
-from hetq.compile.job import Lower
+from hetq.jobs.cache import Cache, key_of
+from hetq.jobs.job import Work, WorkerLost
+from hetq.jobs.scheduler import ALWAYS, Flight, Scheduler, intact
+from hetq.partition.answers import Answer, Cause, Region, Rejection, Verdicts
 from hetq.partition.bisect import narrow
-from hetq.partition.settle import Partition
-from hetq.partition.settle import settle
-from hetq.compile.lowerable import LowerableModel
 from hetq.partition.probes import structure
-from hetq.calibrate.samples import Samples
-from hetq.jobs.scheduler import ALWAYS
-from hetq.jobs.scheduler import Flight
-from hetq.jobs.scheduler import Scheduler
-from hetq.jobs.job import Work
-from hetq.jobs.scheduler import intact
-from hetq.partition.answers import Answer
-from hetq.partition.answers import Cause
-from hetq.partition.answers import Region
-from hetq.partition.answers import Rejection
-from hetq.partition.answers import Verdicts
-from hetq.jobs.job import WorkerLost
+from hetq.partition.settle import Partition, settle
 from hetq.plan import Plan
-from hetq.results.result import Histogram
-from hetq.results.result import Preview
+from hetq.results.result import Histogram, Preview
 
 _MENDABLE = ("raised", "crashed", "misfit")
 """By a change to the machine, and quick to try again."""

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hetq.calibrate.statistics import Stats
 from hetq.calibrate.samples import Samples
+from hetq.calibrate.statistics import Stats
 from hetq.ir.stored import StoredModel
-from hetq.partition.answers import Answer
-from hetq.partition.answers import Region
+from hetq.partition.answers import Answer, Region
 
 
 @dataclass(frozen=True)

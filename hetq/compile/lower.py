@@ -13,36 +13,27 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from hetq.backends import Backend, DelegateCode, KernelBackend, Log
+from hetq.backends.blame import OwnFault, backends_turn, failure_of, own_turn
+from hetq.calibrate import observers
+from hetq.compile.job import Lower
+from hetq.compile.kernels import convert
+from hetq.compile.ports import adopt_grids, integer_name, output_names, with_handoff
+from hetq.compile.quantize import Hazards, quantize
+from hetq.compile.row_scales import as_it_runs
+from hetq.compile.verdicts import read_verdicts
 from hetq.graph.model import QParams
 from hetq.ir import ops
 from hetq.ir.capture import Capture
+from hetq.ir.float_model import FloatModel
 from hetq.ir.materialize import Materializer
 from hetq.ir.program import DELEGATE, Compiled, Kernels, Program, Ref, Step, Weight
-from hetq.ir.tensors import Contents
-from hetq.calibrate import observers
-from hetq.backends.blame import OwnFault
-from hetq.backends.blame import backends_turn
-from hetq.backends.blame import failure_of
-from hetq.backends.blame import own_turn
-from hetq.jobs.cache import key_of
-from hetq.compile.job import Lower
-from hetq.compile.kernels import convert
-from hetq.ir.float_model import FloatModel
-from hetq.compile.ports import adopt_grids
-from hetq.compile.ports import integer_name
-from hetq.compile.ports import output_names
-from hetq.compile.ports import with_handoff
-from hetq.compile.quantize import Hazards
-from hetq.compile.quantize import quantize
-from hetq.compile.row_scales import as_it_runs
-from hetq.upstream.runtime import has_kernel
 from hetq.ir.stored import float_values
-from hetq.partition.answers import Answer
-from hetq.partition.answers import Lowered
-from hetq.partition.answers import Verdicts
-from hetq.compile.verdicts import read_verdicts
+from hetq.ir.tensors import Contents
+from hetq.jobs.cache import key_of
 from hetq.jobs.worker import checkpoint
+from hetq.partition.answers import Answer, Lowered, Verdicts
 from hetq.upstream.leaks import forget_graphs
+from hetq.upstream.runtime import has_kernel
 from hetq.upstream.shortcuts import shortcuts
 
 _LARGE = 32 << 20

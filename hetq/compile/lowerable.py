@@ -11,18 +11,15 @@ from pathlib import Path
 
 import psutil
 
+from hetq.calibrate.guards import Guards, float_ops
+from hetq.calibrate.samples import Samples, write_samples
 from hetq.files import scratch_space
 from hetq.inputs import Sample
 from hetq.ir.describe import macs
+from hetq.ir.float_model import FloatModel, SourceModel
 from hetq.ir.program import Weight
-from hetq.calibrate.guards import Guards
-from hetq.calibrate.guards import float_ops
-from hetq.ir.float_model import FloatModel
-from hetq.ir.float_model import SourceModel
-from hetq.partition.probes import Probes
-from hetq.calibrate.samples import Samples
-from hetq.calibrate.samples import write_samples
 from hetq.ir.stored import StoredModel
+from hetq.partition.probes import Probes
 
 
 @scratch_space()

@@ -8,8 +8,7 @@ from torch import fx
 
 from hetq.graph.model import QParams
 from hetq.ir.program import Program, Ref, Step, map_leaves
-from hetq.partition.answers import Handoff
-from hetq.partition.answers import Lowered
+from hetq.partition.answers import Handoff, Lowered
 
 
 def integer_name(tensor: str) -> str:

@@ -11,20 +11,17 @@ from torchao.quantization.pt2e.quantizer import QuantizationSpec, Quantizer, Sha
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from hetq.backends import Backend
+from hetq.backends.blame import backends_turn, own_turn
+from hetq.calibrate.bodies import convert_with_bodies, prepare_bodies
+from hetq.calibrate.guards.ranges import narrow_averages, swamped_linears
+from hetq.calibrate.observers import varying_nodes
+from hetq.calibrate.statistics import Stats
 from hetq.ir import ops
 from hetq.ir.capture import Capture
 from hetq.ir.materialize import Materializer
 from hetq.ir.origin import origin_of, origins
 from hetq.ir.program import Program, Step, Weight
 from hetq.ir.tensors import Contents
-from hetq.backends.blame import backends_turn
-from hetq.backends.blame import own_turn
-from hetq.calibrate.bodies import convert_with_bodies
-from hetq.calibrate.bodies import prepare_bodies
-from hetq.calibrate.statistics import Stats
-from hetq.calibrate.guards.ranges import narrow_averages
-from hetq.calibrate.guards.ranges import swamped_linears
-from hetq.calibrate.observers import varying_nodes
 from hetq.jobs.worker import checkpoint
 
 aten = torch.ops.aten

@@ -9,11 +9,10 @@ from torch import fx
 
 from hetq.backends import Backend, Log
 from hetq.ir import ops
+from hetq.ir.float_model import FloatModel
 from hetq.ir.origin import origin_of, origins
 from hetq.ir.program import leaves
-from hetq.ir.float_model import FloatModel
-from hetq.partition.answers import Rejection
-from hetq.partition.answers import Verdicts
+from hetq.partition.answers import Rejection, Verdicts
 
 _BOOKKEEPING = ops.QDQ | {"getitem", "choose_qparams", "choose_qparams_affine", "sym_size"}
 

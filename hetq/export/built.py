@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from hetq.analysis.placed import PlacedModel
+from hetq.compile.engine import Engine
 from hetq.errors import InputError, nearest
 from hetq.inputs import Model
-from hetq.compile.engine import Engine
 from hetq.jobs.job import Work
 
 

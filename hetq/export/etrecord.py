@@ -4,7 +4,6 @@ import io
 from collections import defaultdict
 from dataclasses import dataclass
 
-from hetq.link.program import Linked
 from hetq.analysis.verify.verifier import link
 from hetq.analysis.views import opened
 from hetq.errors import HetqError
@@ -12,6 +11,7 @@ from hetq.export.built import Built
 from hetq.ir.materialize import Materializer
 from hetq.ir.program import DELEGATE, Compiled, Program
 from hetq.jobs.scheduler import intact
+from hetq.link.program import Linked
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,7 @@ class _Record:
     def __call__(self) -> bytes:
         from executorch.devtools.etrecord import ETRecord
 
-        from hetq.link.emit import edge_verifiers
-        from hetq.link.emit import executorch_program
+        from hetq.link.emit import edge_verifiers, executorch_program
 
         program, model, contents = (
             self.linked.program,

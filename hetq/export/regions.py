@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from hetq.compile.job import Lower
+from hetq.compile.ports import with_handoff
 from hetq.ir.materialize import Materializer
 from hetq.ir.program import Program, leaves
 from hetq.ir.tensors import Contents
-from hetq.compile.job import Lower
-from hetq.compile.ports import with_handoff
 
 
 def quantized(job: Lower, contents: Contents) -> Program:

@@ -16,20 +16,19 @@ import torch
 from hetq.analysis.placed import PlacedModel
 from hetq.backends import KernelBackend, registry
 from hetq.backends.registry import Adapter
+from hetq.calibrate.samples import Samples
+from hetq.compile.engine import Engine
+from hetq.compile.job import Lower
 from hetq.errors import InputError
 from hetq.export import regions
 from hetq.export.adapters import copies, spelling
 from hetq.export.text import templates, versions, zipped
 from hetq.ir import ops
 from hetq.ir.program import Program
-from hetq.compile.engine import Engine
-from hetq.compile.job import Lower
-from hetq.calibrate.samples import Samples
-from hetq.jobs.job import Work
-from hetq.jobs.scheduler import intact
 from hetq.ir.stored import float_values
+from hetq.jobs.job import Work, WorkerLost
+from hetq.jobs.scheduler import intact
 from hetq.partition.answers import Region
-from hetq.jobs.job import WorkerLost
 from hetq.results.result import Finding
 
 _SAMPLES = 4

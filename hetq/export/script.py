@@ -5,22 +5,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hetq.compile.job import Lower
+from hetq.compile.ports import integer_name, is_exposed, output_names
 from hetq.export import regions
 from hetq.export.adapters import Spelling, copies, spelling
 from hetq.export.built import Built
 from hetq.export.text import templates, versions, zipped
 from hetq.graph.model import QParams
-from hetq.ir.program import Program, Ref, Step, map_leaves
-from hetq.compile.job import Lower
 from hetq.ir.float_model import FloatModel
-from hetq.partition.settle import Part
-from hetq.compile.ports import integer_name
-from hetq.compile.ports import is_exposed
-from hetq.compile.ports import output_names
-from hetq.jobs.scheduler import intact
+from hetq.ir.program import Program, Ref, Step, map_leaves
 from hetq.ir.stored import StoredModel
+from hetq.jobs.scheduler import intact
 from hetq.link.splice import splice
 from hetq.partition.answers import Handoff
+from hetq.partition.settle import Part
 
 
 @dataclass(frozen=True)

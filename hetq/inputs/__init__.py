@@ -6,12 +6,9 @@ from hetq.inputs.sources import demo_names, runs_code
 from hetq.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from hetq.inputs.data.load import DataSource
-    from hetq.inputs.data.load import load_data
-    from hetq.inputs.models.load import ModelSource
-    from hetq.inputs.models.load import load_model
-    from hetq.inputs.values import Data
-    from hetq.inputs.values import Model
+    from hetq.inputs.data.load import DataSource, load_data
+    from hetq.inputs.models.load import ModelSource, load_model
+    from hetq.inputs.values import Data, Model
     from hetq.ir.stored import Sample
 
 __all__ = [

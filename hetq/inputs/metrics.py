@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hetq.results.accuracy import MetricValue
 from hetq.errors import InputError
-from hetq.inputs.functions import function_in
-from hetq.inputs.functions import reported
+from hetq.inputs.functions import function_in, reported
 from hetq.inputs.sources import files_of, runs_code
+from hetq.results.accuracy import MetricValue
 
 MetricSource = Callable[..., Any] | str
 _OFFERED = ("labels", "inputs", "reference")

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from hetq.results.accuracy import OutputKind
 from hetq.ir import ops
-from hetq.ir.program import Program, Ref, Spec, Step, is_float
 from hetq.ir.float_model import FloatModel
+from hetq.ir.program import Program, Ref, Spec, Step, is_float
+from hetq.results.accuracy import OutputKind
 
 _SOFTMAXES = {"softmax", "_softmax", "log_softmax", "_log_softmax"}
 _PROBABILITIES = {"softmax", "_softmax", "sigmoid", "hardsigmoid"}

@@ -13,11 +13,11 @@ import torch
 import xxhash
 
 from hetq.files import scratch_space
-from hetq.ir.stored import Sample
+from hetq.ir.float_model import FloatModel
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Program, Ref, Weight, map_leaves
+from hetq.ir.stored import Sample
 from hetq.ir.tensors import Contents, raw
-from hetq.ir.float_model import FloatModel
 from hetq.jobs.worker import checkpoint
 
 _ALIGNMENT = 64

@@ -19,9 +19,7 @@ from typing import Any, Literal
 
 import psutil
 
-from hetq.jobs.worker import WarmUp
-from hetq.jobs.worker import pickled
-from hetq.jobs.worker import send
+from hetq.jobs.worker import WarmUp, pickled, send
 
 _PATIENCE = 3.0
 """Seconds that a cancelled job has to stop by itself, which is cheaper than a new process."""

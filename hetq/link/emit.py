@@ -12,10 +12,10 @@ from torch.utils import _pytree as pytree
 import hetq.upstream.runtime  # noqa: F401  (the emitter needs the quantized kernels' out variants)
 from hetq.backends import DelegateCode
 from hetq.ir import ops
+from hetq.ir.inlining import inlined
 from hetq.ir.materialize import Materializer
 from hetq.ir.program import DELEGATE, Compiled, Program, Step, Weight
 from hetq.ir.tensors import Contents
-from hetq.ir.inlining import inlined
 
 _CONFIG = EdgeCompileConfig(_check_ir_validity=False)
 

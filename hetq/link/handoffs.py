@@ -4,14 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from hetq.compile.ports import given_as, same_grid, taken_as
 from hetq.graph.model import QParams
 from hetq.ir.float_model import FloatModel
+from hetq.partition.answers import Handoff, Lowered
 from hetq.partition.settle import Part
-from hetq.compile.ports import given_as
-from hetq.compile.ports import same_grid
-from hetq.compile.ports import taken_as
-from hetq.partition.answers import Handoff
-from hetq.partition.answers import Lowered
 from hetq.plan import Plan
 
 

@@ -3,16 +3,11 @@
 from dataclasses import replace
 
 from hetq.compile.engine import Engine
-from hetq.link.handoffs import Handoffs
-from hetq.link.handoffs import plan_handoffs
-from hetq.partition.settle import Part
-from hetq.partition.settle import Partition
-from hetq.compile.ports import is_exposed
-from hetq.compile.ports import output_names
-from hetq.compile.ports import with_handoff
+from hetq.compile.ports import is_exposed, output_names, with_handoff
 from hetq.jobs.job import Work
-from hetq.partition.answers import Handoff
-from hetq.partition.answers import Lowered
+from hetq.link.handoffs import Handoffs, plan_handoffs
+from hetq.partition.answers import Handoff, Lowered
+from hetq.partition.settle import Part, Partition
 from hetq.plan import Plan
 
 

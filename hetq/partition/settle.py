@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from hetq.backends import registry
 from hetq.backends.registry import Adapter
 from hetq.calibrate.guards import Guards
+from hetq.partition.answers import Answer, Region, Rejection
 from hetq.partition.regions import cut
-from hetq.partition.answers import Answer
-from hetq.partition.answers import Region
-from hetq.partition.answers import Rejection
 from hetq.plan import PORTABLE, Plan
 
 _NOWHERE = ""

@@ -6,11 +6,9 @@ from dataclasses import replace
 from hetq.analysis.findings.cuts import NEEDLESS_CUTS
 from hetq.backends import registry
 from hetq.jobs.job import Work
-from hetq.plan import Plan
-from hetq.results.result import Finding
-from hetq.results.result import Fix
-from hetq.results.result import Result
 from hetq.pipeline.build import Build
+from hetq.plan import Plan
+from hetq.results.result import Finding, Fix, Result
 
 _MOST_FINDINGS = 32
 """Each fix costs a prediction. Later findings get theirs as the worse ones are mended."""

@@ -4,23 +4,19 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from hetq.analysis import findings
-from hetq.analysis.verify import limits
 from hetq.analysis.placed import PlacedModel
-from hetq.analysis.verify.verifier import Verification
-from hetq.analysis.verify.verifier import Verifier
+from hetq.analysis.verify import limits
+from hetq.analysis.verify.verifier import Verification, Verifier
 from hetq.backends import registry
 from hetq.errors import InputError, Superseded
 from hetq.graph.model import Graph
+from hetq.jobs.job import Work
 from hetq.link.relower import hand_off
 from hetq.partition.settle import Partition
-from hetq.jobs.job import Work
+from hetq.pipeline.model import ModelWithData
 from hetq.plan import Plan
 from hetq.plan.rules import requested_targets
-from hetq.results.result import Finding
-from hetq.results.result import Preview
-from hetq.results.result import Result
-from hetq.results.result import State
-from hetq.pipeline.model import ModelWithData
+from hetq.results.result import Finding, Preview, Result, State
 
 
 @dataclass(frozen=True)

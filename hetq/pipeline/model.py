@@ -7,20 +7,18 @@ from pathlib import Path
 
 from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify.tally import Evaluation
+from hetq.compile.engine import Engine
+from hetq.compile.lowerable import LowerableModel
 from hetq.errors import InputError, Superseded
 from hetq.graph.model import QParams
 from hetq.inputs import DataSource, Model, load_data
 from hetq.inputs.metrics import Metric
 from hetq.ir import ops
-from hetq.jobs.cache import Cache
-from hetq.jobs.cache import cache_folder
-from hetq.compile.engine import Engine
 from hetq.ir.float_model import SourceModel
-from hetq.partition.settle import Part
-from hetq.compile.lowerable import LowerableModel
+from hetq.jobs.cache import Cache, cache_folder
 from hetq.jobs.pool import shared_workers
-from hetq.results.result import UNCALIBRATED
-from hetq.results.result import Finding
+from hetq.partition.settle import Part
+from hetq.results.result import UNCALIBRATED, Finding
 
 
 class OpenModel:

@@ -7,11 +7,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from hetq.results.accuracy import Accuracy
-from hetq.results.accuracy import Evidence
-from hetq.results.costs import Costs
 from hetq.errors import InputError, nearest
 from hetq.plan import Plan, Require
+from hetq.results.accuracy import Accuracy, Evidence
+from hetq.results.costs import Costs
 from hetq.results.result import Result
 
 

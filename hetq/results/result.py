@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from hetq.results.accuracy import Accuracy
 from hetq.graph.model import QParams
 from hetq.plan import Plan
+from hetq.results.accuracy import Accuracy
 
 State = Literal["predicted", "confirmed", "verified"]
 Severity = Literal["error", "warning", "info"]

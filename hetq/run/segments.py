@@ -8,17 +8,16 @@ from typing import Any
 
 import torch
 
-from hetq.run.sqnr import Divergence
-from hetq.run.sqnr import Power
 from hetq.backends.registry import Adapter
 from hetq.ir import ops
+from hetq.ir.inlining import inlined
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Spec, Step, Weight, map_leaves
 from hetq.ir.tensors import Contents
-from hetq.upstream import runtime
-from hetq.ir.inlining import inlined
-from hetq.link.emit import emit
 from hetq.jobs.worker import checkpoint
+from hetq.link.emit import emit
+from hetq.run.sqnr import Divergence, Power
+from hetq.upstream import runtime
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]
 _RIGHT_DB = 25.0

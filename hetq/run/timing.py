@@ -12,20 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 import sympy
 
-from hetq.link.program import Linked
-from hetq.run.loop import quantized
+from hetq.calibrate.samples import Samples
+from hetq.calibrate.statistics import call_order
+from hetq.compile.ports import integer_name
 from hetq.errors import InputError
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Spec, Step, map_leaves
+from hetq.ir.stored import StoredModel, float_values
 from hetq.ir.tensors import Contents
-from hetq.calibrate.statistics import call_order
-from hetq.partition.settle import Part
-from hetq.compile.ports import integer_name
-from hetq.ir.stored import StoredModel
-from hetq.calibrate.samples import Samples
-from hetq.ir.stored import float_values
 from hetq.jobs.worker import checkpoint
+from hetq.link.program import Linked
+from hetq.partition.settle import Part
+from hetq.run.loop import quantized
 
 if TYPE_CHECKING:
     from hetq.upstream.etdump import Instruction
@@ -52,8 +51,8 @@ class TimeOnHost:
         from executorch.runtime import Runtime
 
         from hetq.link.emit import executorch_program
-        from hetq.upstream.runtime import laid_out
         from hetq.upstream.etdump import runs
+        from hetq.upstream.runtime import laid_out
 
         lowered = [part.answer.lowered for part in self.parts if part.answer.lowered]
         contents = self.snapshot.with_added(one.contents for one in lowered)

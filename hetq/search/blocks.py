@@ -5,8 +5,8 @@ from itertools import groupby
 
 from hetq.ir import ops
 from hetq.ir.describe import macs
-from hetq.ir.program import Weight
 from hetq.ir.float_model import FloatModel
+from hetq.ir.program import Weight
 
 Units = tuple[str, ...]
 MOST_BLOCKS = 48

@@ -14,51 +14,40 @@ from uuid import uuid4
 
 import numpy as np
 
-from hetq.results.accuracy import Accuracy
 from hetq.analysis import cost
-from hetq.analysis.verify.tally import Tally
-from hetq.search.blocks import Units
-from hetq.search.blocks import blocks_of
-from hetq.search.blocks import names_of
-from hetq.search.judging import Judge
-from hetq.search.prices import BYTES
-from hetq.search.prices import DELEGATES
-from hetq.search.prices import DEVICE
-from hetq.search.prices import HOST
-from hetq.search.prices import TIERS
-from hetq.search.prices import UNPRICED
-from hetq.search.prices import Price
-from hetq.search.prices import Stopwatch
-from hetq.search.prices import cheaper
-from hetq.search.prices import price_of
-from hetq.search.prices import prices
-from hetq.search.proposing import Proposer
-from hetq.search.proposing import clears
-from hetq.search.proposing import power
-from hetq.search.sampling import Sampling
-from hetq.search.sampling import sampling
-from hetq.search.solver import Assignment
-from hetq.search.solver import Solver
-from hetq.search.survey import Choice
-from hetq.search.survey import Lowering
-from hetq.search.survey import survey
 from hetq.analysis.verify.floors import LEAST_SQNR_DB
+from hetq.analysis.verify.tally import Tally
 from hetq.backends import registry
-from hetq.results.costs import Costs
 from hetq.errors import HetqError, InputError, Superseded
 from hetq.ir.program import is_float
 from hetq.jobs.job import Work
 from hetq.jobs.scheduler import intact
+from hetq.pipeline.build import Build, Verified
 from hetq.plan import Plan, Require
 from hetq.plan.rules import matches
 from hetq.plan.wording import with_placement
-from hetq.results.proposal import Block
-from hetq.results.proposal import Candidate
-from hetq.results.proposal import Goal
-from hetq.results.proposal import Proposal
-from hetq.results.proposal import Sensitivity
-from hetq.pipeline.build import Build
-from hetq.pipeline.build import Verified
+from hetq.results.accuracy import Accuracy
+from hetq.results.costs import Costs
+from hetq.results.proposal import Block, Candidate, Goal, Proposal, Sensitivity
+from hetq.search.blocks import Units, blocks_of, names_of
+from hetq.search.judging import Judge
+from hetq.search.prices import (
+    BYTES,
+    DELEGATES,
+    DEVICE,
+    HOST,
+    TIERS,
+    UNPRICED,
+    Price,
+    Stopwatch,
+    cheaper,
+    price_of,
+    prices,
+)
+from hetq.search.proposing import Proposer, clears, power
+from hetq.search.sampling import Sampling, sampling
+from hetq.search.solver import Assignment, Solver
+from hetq.search.survey import Choice, Lowering, survey
 
 _MOST_BUILDS = 6
 _WORTH_A_BUILD = 0.97

@@ -5,27 +5,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hetq.results.accuracy import Accuracy
-from hetq.search.blocks import Units
-from hetq.search.survey import Choice
-from hetq.search.survey import Lowering
-from hetq.analysis.verify.tally import Tally
-from hetq.analysis.verify.tally import compared
-from hetq.analysis.verify.tally import Evaluation
+from hetq.analysis.verify.tally import Evaluation, Tally, compared
+from hetq.calibrate.samples import Samples
+from hetq.compile.engine import Engine
+from hetq.compile.job import Lower
+from hetq.compile.row_scales import as_it_runs
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Program, Ref, Step, Weight, map_leaves
-from hetq.ir.tensors import Contents
-from hetq.compile.engine import Engine
-from hetq.compile.job import Lower
 from hetq.ir.roles import roles
-from hetq.compile.row_scales import as_it_runs
+from hetq.ir.stored import StoredModel, float_values
+from hetq.ir.tensors import Contents
 from hetq.jobs.job import Work
 from hetq.jobs.scheduler import intact
-from hetq.ir.stored import StoredModel
-from hetq.calibrate.samples import Samples
-from hetq.ir.stored import float_values
 from hetq.jobs.worker import checkpoint
+from hetq.results.accuracy import Accuracy
+from hetq.search.blocks import Units
+from hetq.search.survey import Choice, Lowering
 
 _SHARE = 6
 """Placements in one job. They share its run of the float model."""

@@ -11,24 +11,22 @@ from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
 
 from hetq.analysis.cost import time_on_host
 from hetq.analysis.cost.spans import Pricing, shown, speed_of
-from hetq.run.timing import Times
-from hetq.search.blocks import Units
-from hetq.search.survey import Choice
-from hetq.search.survey import Lowering
-from hetq.search.survey import lower_each
 from hetq.backends import registry
-from hetq.results.costs import Span
+from hetq.compile.engine import Engine
 from hetq.errors import InputError
 from hetq.files import write_output
 from hetq.ir.describe import macs
+from hetq.ir.float_model import FloatModel
 from hetq.ir.program import Weight
 from hetq.jobs.cache import key_of
-from hetq.compile.engine import Engine
-from hetq.ir.float_model import FloatModel
-from hetq.partition.settle import Part
-from hetq.partition.probes import structure
 from hetq.jobs.job import Work
+from hetq.partition.probes import structure
+from hetq.partition.settle import Part
 from hetq.plan import Plan
+from hetq.results.costs import Span
+from hetq.run.timing import Times
+from hetq.search.blocks import Units
+from hetq.search.survey import Choice, Lowering, lower_each
 
 HOST, UNPRICED, DEVICE, BYTES, DELEGATES = range(5)
 """The entries of a price. A span counts for one of the first three, which are never added."""

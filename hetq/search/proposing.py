@@ -3,16 +3,13 @@
 import math
 from collections.abc import Iterable
 
-from hetq.results.accuracy import Accuracy
-from hetq.search.judging import Judge
-from hetq.search.prices import TIERS
-from hetq.search.prices import Prices
-from hetq.search.prices import cheaper
-from hetq.search.sampling import Sampling
-from hetq.search.solver import Assignment
-from hetq.search.solver import Solver
 from hetq.errors import Superseded
 from hetq.jobs.job import Work
+from hetq.results.accuracy import Accuracy
+from hetq.search.judging import Judge
+from hetq.search.prices import TIERS, Prices, cheaper
+from hetq.search.sampling import Sampling
+from hetq.search.solver import Assignment, Solver
 
 _BISECTIONS = 5
 _NEAR_MISS_DB = 0.05

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from hetq.analysis.verify.runs import CHECKED_SAMPLES
 from hetq.analysis.verify.tally import Evaluation
-from hetq.ir.float_model import FloatModel
 from hetq.calibrate.samples import work_of
+from hetq.ir.float_model import FloatModel
 
 _ENOUGH = 8
 """With fewer samples than this, none are set apart."""

@@ -15,10 +15,7 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import lil_array
 
-from hetq.search.prices import TIERS
-from hetq.search.prices import TIES
-from hetq.search.prices import Price
-from hetq.search.prices import Prices
+from hetq.search.prices import TIERS, TIES, Price, Prices
 from hetq.search.survey import Choice
 
 Placement = tuple[Choice, ...]

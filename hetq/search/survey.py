@@ -4,15 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 
-from hetq.search.blocks import Units
 from hetq.backends import registry
-from hetq.jobs.cache import key_of
 from hetq.compile.engine import Engine
-from hetq.partition.settle import Part
-from hetq.partition.probes import structure
+from hetq.jobs.cache import key_of
 from hetq.jobs.job import Work
 from hetq.partition.answers import Region
+from hetq.partition.probes import structure
+from hetq.partition.settle import Part
 from hetq.plan import Plan
+from hetq.search.blocks import Units
 
 Choice = tuple[int, str]
 """A block's number, and a target."""

@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Sequence
 
-from hetq.results.costs import duration as duration
 from hetq.graph.model import QParams, Tensor
+from hetq.results.costs import duration as duration
 
 EVIDENCE = {
     "runtime": "Measured on the ExecuTorch runtime",

@@ -11,8 +11,8 @@ from executorch.runtime import Runtime
 import executorch.kernels.quantized  # noqa: F401  # isort: skip
 
 from hetq.ir import ops
-from hetq.ir.program import Spec
 from hetq.ir.float_model import FloatModel
+from hetq.ir.program import Spec
 
 
 @cache

@@ -14,9 +14,9 @@ from torch import nn
 from typer.testing import CliRunner
 
 import hetq
-from hetq.results.comparison import compare
 from hetq.cli.commands import app
 from hetq.export.tables import placement_csv, qparams_csv
+from hetq.results.comparison import compare
 
 MODULE = "=cmd|'a\"\n<script>"
 TARGET = "=1+1 '''\"\n</script>"

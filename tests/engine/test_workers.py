@@ -10,12 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from hetq.jobs.job import WorkerLost
 from support import Net, cnn, plan
 
 import hetq
-from hetq.jobs.job import WorkerLost
-from hetq.jobs.pool import Workers
-from hetq.jobs.pool import shared_workers
+from hetq.jobs.pool import Workers, shared_workers
 
 
 def test_a_worker_that_is_killed_for_memory_says_so_and_is_replaced():

@@ -20,10 +20,7 @@ from hetq.graph.bodies import unfold_bodies
 from hetq.inputs import limits
 from hetq.inputs.pt2.sketch import sketch_model
 from hetq.ir import ops
-from hetq.upstream.pt2 import constants
-from hetq.upstream.pt2 import lookup
-from hetq.upstream.pt2 import trust
-from hetq.upstream.pt2 import walk
+from hetq.upstream.pt2 import constants, lookup, trust, walk
 
 
 class Quantized(nn.Module):

@@ -10,19 +10,16 @@ from pathlib import Path
 import xxhash
 
 from hetq.analysis.cost.spans import Pricing
-from hetq.run.timing import ReadETDump
-from hetq.run.timing import TimeOnHost
-from hetq.run.timing import Times
 from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify.verifier import link
-from hetq.results.costs import Costs
-from hetq.results.costs import Span
-from hetq.errors import InputError
 from hetq.compile.engine import Engine
-from hetq.partition.settle import Part
+from hetq.errors import InputError
 from hetq.jobs.job import Work
 from hetq.jobs.scheduler import intact
 from hetq.link.splice import step_name
+from hetq.partition.settle import Part
+from hetq.results.costs import Costs, Span
+from hetq.run.timing import ReadETDump, TimeOnHost, Times
 
 _MOST_BYTES = 64_000_000
 

@@ -3,20 +3,18 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from hetq.run.timing import Times
-from hetq.results.costs import Figure
-from hetq.results.costs import Span
-from hetq.results.costs import SpanKind
+from hetq.compile.ports import integer_name
 from hetq.ir import ops
 from hetq.ir.describe import macs
-from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Step, Weight
 from hetq.ir.float_model import FloatModel
-from hetq.partition.settle import Part
-from hetq.compile.ports import integer_name
+from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Step, Weight
 from hetq.partition.answers import Lowered
+from hetq.partition.settle import Part
 from hetq.plan import PORTABLE, Plan
 from hetq.plan.schema import Speed
+from hetq.results.costs import Figure, Span, SpanKind
 from hetq.results.result import Load
+from hetq.run.timing import Times
 
 _FROM_PLAN = "estimated from the plan's figures"
 

@@ -5,11 +5,9 @@ from collections.abc import Iterator
 
 from hetq.analysis import fixes
 from hetq.analysis.placed import PlacedModel
-from hetq.results.wording import count
-from hetq.results.wording import naming
 from hetq.ir import ops
-from hetq.results.result import Finding
-from hetq.results.result import Fix
+from hetq.results.result import Finding, Fix
+from hetq.results.wording import count, naming
 
 _FUSES_INTO = dict.fromkeys(ops.BATCH_NORMS, ops.CONVOLUTIONS) | dict.fromkeys(
     ops.CLAMPS, ops.CONVOLUTIONS | ops.BATCH_NORMS | {"linear"}

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from hetq.analysis.placed import PlacedModel
-from hetq.results.result import NOT_DEPLOYABLE
-from hetq.results.result import Finding
+from hetq.results.result import NOT_DEPLOYABLE, Finding
 
 
 def not_deployable(now: PlacedModel) -> Iterator[Finding]:

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from hetq.analysis import fixes
 from hetq.analysis.placed import PlacedModel
-from hetq.results.wording import naming
 from hetq.partition.answers import Rejection
-from hetq.results.result import Finding
-from hetq.results.result import Severity
+from hetq.results.result import Finding, Severity
+from hetq.results.wording import naming
 
 _KINDS: dict[str, tuple[Severity, str]] = {
     "rejected": ("warning", "rejected"),

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 from hetq.analysis import fixes
 from hetq.analysis.placed import PlacedModel
-from hetq.results.wording import count
-from hetq.results.wording import naming
 from hetq.ir import ops
 from hetq.ir.program import DELEGATE, Program, Step
 from hetq.results.result import Finding
+from hetq.results.wording import count, naming
 
 
 def missing_kernels(now: PlacedModel) -> Iterator[Finding]:

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from hetq.analysis import fixes
 from hetq.analysis.placed import PlacedModel
+from hetq.results.result import Finding, Rescale
 from hetq.results.wording import naming
-from hetq.results.result import Finding
-from hetq.results.result import Rescale
 
 _LOPSIDED = 32
 """With scales this far apart, the finer operand of an 8-bit sum keeps three bits."""

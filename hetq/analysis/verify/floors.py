@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hetq.results.accuracy import Accuracy
-from hetq.results.accuracy import OutputAccuracy
 from hetq.analysis.verify.tally import LOST_DB
 from hetq.plan import Require
+from hetq.results.accuracy import Accuracy, OutputAccuracy
 
 LEAST_SQNR_DB = 10.0
 _LEAST_MATCHING = 0.8

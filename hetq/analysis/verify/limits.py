@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify.verifier import Verification
-from hetq.results.wording import naming
 from hetq.plan import Require
 from hetq.results.result import Finding
+from hetq.results.wording import naming
 
 
 def unmet(now: PlacedModel, found: Verification) -> Iterator[Finding]:

@@ -6,19 +6,16 @@ from typing import Any
 
 import torch
 
-from hetq.analysis.verify.tally import Tally
-from hetq.analysis.verify.tally import compared
+from hetq.analysis.verify.tally import Tally, compared
+from hetq.backends.blame import described
 from hetq.backends.registry import Adapter
+from hetq.calibrate.samples import Samples
 from hetq.graph.model import QParams
 from hetq.ir.interpret import Interpreter, Watcher
 from hetq.ir.program import Program, Step, Weight, leaves
-from hetq.ir.tensors import Contents
-from hetq.backends.blame import described
 from hetq.ir.roles import roles
-from hetq.calibrate.samples import Samples
-from hetq.ir.stored import Calls
-from hetq.ir.stored import StoredModel
-from hetq.ir.stored import float_values
+from hetq.ir.stored import Calls, StoredModel, float_values
+from hetq.ir.tensors import Contents
 
 CHECKED_SAMPLES = 2
 """On how many samples each delegate is compared with its simulation."""

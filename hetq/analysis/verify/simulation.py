@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 
-from hetq.link.program import Linked
-from hetq.run.sqnr import Power
+from hetq.calibrate.samples import Samples
+from hetq.calibrate.statistics import HUGE
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter, Watcher
 from hetq.ir.program import Program, Step, is_float
-from hetq.calibrate.statistics import HUGE
 from hetq.ir.stored import Calls
-from hetq.calibrate.samples import Samples
-from hetq.results.result import Histogram
-from hetq.results.result import NodeError
+from hetq.link.program import Linked
+from hetq.results.result import Histogram, NodeError
+from hetq.run.sqnr import Power
 
 _SAMPLES = 4
 _BINS = 96

@@ -8,15 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from hetq.results.accuracy import Accuracy
-from hetq.results.accuracy import Evidence
-from hetq.results.accuracy import Extreme
-from hetq.results.accuracy import LostSlices
-from hetq.results.accuracy import OutputAccuracy
-from hetq.run.sqnr import Divergence
-from hetq.run.sqnr import Power
-from hetq.run.sqnr import without_sentinels
 from hetq.ir.roles import Role
+from hetq.results.accuracy import Accuracy, Evidence, Extreme, LostSlices, OutputAccuracy
+from hetq.run.sqnr import Divergence, Power, without_sentinels
 
 LOST_DB = 3.0
 """Under this, the error is half as strong as the signal. An output of zeros gets 0 dB."""

@@ -4,39 +4,29 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hetq.results.accuracy import Accuracy
-from hetq.results.accuracy import Evidence
-from hetq.results.accuracy import decibels
 from hetq.analysis import fixes
-from hetq.analysis.verify.floors import Shortfall
-from hetq.analysis.verify.floors import shortfalls
-from hetq.analysis.verify.runs import CHECKED_SAMPLES
-from hetq.analysis.verify.runs import Emit
-from hetq.analysis.verify.runs import FirstNaN
-from hetq.link.program import Linked
-from hetq.analysis.verify.runs import Measure
-from hetq.analysis.verify.runs import Trial
-from hetq.analysis.verify.simulation import Simulate
 from hetq.analysis.placed import PlacedModel
+from hetq.analysis.verify.floors import Shortfall, shortfalls
+from hetq.analysis.verify.runs import CHECKED_SAMPLES, Emit, FirstNaN, Measure, Trial
+from hetq.analysis.verify.simulation import Simulate
 from hetq.analysis.verify.tally import Tally
-from hetq.results.wording import naming
+from hetq.calibrate.samples import Samples
+from hetq.compile.engine import Engine
 from hetq.graph.model import Stage
 from hetq.inputs.metrics import Metric
 from hetq.ir import ops
-from hetq.compile.engine import Engine
 from hetq.ir.float_model import FloatModel
+from hetq.ir.roles import roles
+from hetq.jobs.job import Work, WorkerLost
+from hetq.jobs.scheduler import intact
+from hetq.link.program import Linked
+from hetq.link.splice import splice, step_name
+from hetq.partition.answers import Rejection
 from hetq.partition.bisect import narrow
 from hetq.partition.settle import Part
-from hetq.ir.roles import roles
-from hetq.calibrate.samples import Samples
-from hetq.jobs.job import Work
-from hetq.jobs.scheduler import intact
-from hetq.link.splice import splice
-from hetq.link.splice import step_name
-from hetq.partition.answers import Rejection
-from hetq.jobs.job import WorkerLost
-from hetq.results.result import Finding
-from hetq.results.result import NodeError
+from hetq.results.accuracy import Accuracy, Evidence, decibels
+from hetq.results.result import Finding, NodeError
+from hetq.results.wording import naming
 
 _REFERENCE_MACS = 4e9
 """A reference model is far slower than the runtime, so it gets only this much work."""

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import fx
 
-    from hetq.results.result import Estimate
-    from hetq.results.result import Rescale
+    from hetq.results.result import Estimate, Rescale
 
 
 @dataclass(frozen=True)

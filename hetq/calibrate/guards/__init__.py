@@ -6,19 +6,14 @@ from dataclasses import dataclass
 import torch
 
 from hetq.backends.registry import Adapter
+from hetq.calibrate.guards.decisions import ruined_decisions
+from hetq.calibrate.guards.ranges import at_8_bits, hopeless_norms, residuals
+from hetq.calibrate.guards.scales import growing_sums, slow_state, uneven_joins
+from hetq.calibrate.guards.special import exact, sentinels
+from hetq.calibrate.statistics import Stats
+from hetq.ir.float_model import FloatModel
 from hetq.ir.program import is_float, leaves
 from hetq.ir.tensors import Contents
-from hetq.calibrate.statistics import Stats
-from hetq.calibrate.guards.decisions import ruined_decisions
-from hetq.calibrate.guards.ranges import at_8_bits
-from hetq.calibrate.guards.ranges import hopeless_norms
-from hetq.calibrate.guards.ranges import residuals
-from hetq.calibrate.guards.scales import growing_sums
-from hetq.calibrate.guards.scales import slow_state
-from hetq.calibrate.guards.scales import uneven_joins
-from hetq.calibrate.guards.special import exact
-from hetq.calibrate.guards.special import sentinels
-from hetq.ir.float_model import FloatModel
 
 
 @dataclass(frozen=True)

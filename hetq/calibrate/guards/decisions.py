@@ -4,16 +4,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from hetq.ir import ops
-from hetq.ir.program import Program, Step, is_float
+from hetq.calibrate.guards.flow import CASTS, ROUNDINGS, TESTS
+from hetq.calibrate.margins import MARGIN, RANKS, rankings
 from hetq.calibrate.statistics import Stats
-from hetq.calibrate.guards.flow import CASTS
-from hetq.calibrate.guards.flow import ROUNDINGS
-from hetq.calibrate.guards.flow import TESTS
-from hetq.calibrate.margins import MARGIN
-from hetq.calibrate.margins import RANKS
-from hetq.calibrate.margins import rankings
+from hetq.ir import ops
 from hetq.ir.float_model import FloatModel
+from hetq.ir.program import Program, Step, is_float
 
 _CHANGED = 0.05
 """The share of the answers that rounding may change."""

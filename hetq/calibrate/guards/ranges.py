@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from hetq.ir import ops
-from hetq.ir.program import Program, Step
+from hetq.calibrate.guards.flow import CARRIERS, upstream
 from hetq.calibrate.statistics import Stats
-from hetq.calibrate.guards.flow import CARRIERS
-from hetq.calibrate.guards.flow import upstream
+from hetq.ir import ops
 from hetq.ir.float_model import FloatModel
+from hetq.ir.program import Program, Step
 
 _SPREAD = 90
 """With a range this many times the median magnitude, 8 bits give a typical value under 20 dB."""

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hetq.ir import ops
-from hetq.ir.program import Program, Step, is_float
-from hetq.calibrate.statistics import Stats
-from hetq.calibrate.guards.flow import downstream
-from hetq.calibrate.guards.flow import upstream
+from hetq.calibrate.guards.flow import downstream, upstream
 from hetq.calibrate.margins import DRIFT
+from hetq.calibrate.statistics import Stats
+from hetq.ir import ops
 from hetq.ir.float_model import FloatModel
+from hetq.ir.program import Program, Step, is_float
 
 _UNEVEN = 16
 """A part with this many times less range than the whole loses four of its eight bits."""

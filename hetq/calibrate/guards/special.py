@@ -4,17 +4,19 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from hetq.calibrate.guards.flow import (
+    CARRIERS,
+    CASTS,
+    FILLS,
+    ROUNDINGS,
+    TESTS,
+    downstream,
+    upstream,
+)
+from hetq.calibrate.statistics import Stats
 from hetq.ir import ops
 from hetq.ir.program import Program, Ref, Spec, Step, Weight, is_float, leaves
 from hetq.ir.tensors import Contents
-from hetq.calibrate.statistics import Stats
-from hetq.calibrate.guards.flow import CARRIERS
-from hetq.calibrate.guards.flow import CASTS
-from hetq.calibrate.guards.flow import FILLS
-from hetq.calibrate.guards.flow import ROUNDINGS
-from hetq.calibrate.guards.flow import TESTS
-from hetq.calibrate.guards.flow import downstream
-from hetq.calibrate.guards.flow import upstream
 
 _MASKING = -30.0
 """A constant below this, on its way to a softmax or a maximum, is there to switch scores off."""

@@ -8,13 +8,13 @@ from torchao.quantization.pt2e.quantizer import ComposableQuantizer, Quantizer
 
 from hetq.analysis.placed import PlacedModel
 from hetq.backends import KernelBackend
+from hetq.calibrate.statistics import Stats
+from hetq.compile.quantize import Hazards
 from hetq.errors import HetqError
 from hetq.export.compose.partitioners import scoped_partitioners
 from hetq.export.compose.quantizers import ScopedQuantizer
 from hetq.ir import ops
 from hetq.ir.program import Program
-from hetq.calibrate.statistics import Stats
-from hetq.compile.quantize import Hazards
 
 
 class ComposedQuantizer(ComposableQuantizer):

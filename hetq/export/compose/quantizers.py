@@ -24,13 +24,11 @@ from torchao.quantization.pt2e.quantizer import (
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from hetq.backends.registry import Adapter
+from hetq.compile.quantize import Hazards, RegionQuantizer, respecify
 from hetq.errors import InputError
 from hetq.ir import ops
 from hetq.ir.origin import mark, origins
 from hetq.ir.program import Program
-from hetq.compile.quantize import Hazards
-from hetq.compile.quantize import RegionQuantizer
-from hetq.compile.quantize import respecify
 from hetq.upstream.pt2e import fold_batch_norms, preparing_for_qat
 
 # Keys of `custom`, the only metadata that exporting a module again keeps.

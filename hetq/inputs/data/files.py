@@ -14,9 +14,7 @@ from torch import Tensor
 
 from hetq.errors import InputError
 from hetq.inputs.archives import open_archive, reading
-from hetq.inputs.data.items import Item
-from hetq.inputs.data.items import from_columns
-from hetq.inputs.data.items import from_iterable
+from hetq.inputs.data.items import Item, from_columns, from_iterable
 from hetq.inputs.signature import Signature
 from hetq.inputs.tensor_files import load_tensors
 

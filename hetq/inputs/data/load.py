@@ -11,13 +11,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from hetq.errors import InputError
-from hetq.inputs.data import files
-from hetq.inputs.data import images
 from hetq.inputs.archives import require_path
+from hetq.inputs.data import files, images
 from hetq.inputs.data.batches import Batcher
+from hetq.inputs.data.items import Item, from_iterable
 from hetq.inputs.functions import reported
-from hetq.inputs.data.items import Item
-from hetq.inputs.data.items import from_iterable
 from hetq.inputs.limits import MAX_SAMPLES, MAX_UNPACKED_BYTES, check_bytes
 from hetq.inputs.signature import Signature
 from hetq.inputs.sources import EXAMPLE

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
+from hetq.inputs.functions import call_factory
 from hetq.inputs.models import hubs
 from hetq.inputs.models.demo import load_demo
-from hetq.inputs.functions import call_factory
 from hetq.inputs.models.programs import as_model
 from hetq.inputs.models.saved import open_model_file
 from hetq.inputs.sources import files_of, parse_source

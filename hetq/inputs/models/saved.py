@@ -9,14 +9,12 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from hetq.errors import InputError
-from hetq.inputs.pt2.files import open_pt2
 from hetq.inputs.models.programs import from_program
-from hetq.inputs.pt2.archive import Pt2
-from hetq.inputs.pt2.archive import collector_paused
+from hetq.inputs.pt2.archive import Pt2, collector_paused
+from hetq.inputs.pt2.files import open_pt2
 from hetq.inputs.tensor_files import load_tensors, read_members
 from hetq.inputs.values import Model
-from hetq.upstream.pt2.program import read_program
-from hetq.upstream.pt2.program import read_tensor
+from hetq.upstream.pt2.program import read_program, read_tensor
 from hetq.upstream.pt2.trust import NeedsCode
 
 

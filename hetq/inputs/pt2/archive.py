@@ -12,8 +12,7 @@ from pydantic_core import from_json
 from hetq.errors import InputError
 from hetq.inputs.limits import MAX_GRAPH_BYTES, MAX_GRAPH_CONTAINERS, check_bytes, check_ops
 from hetq.upstream.pt2.trust import NeedsCode
-from hetq.upstream.pt2.walk import READABLE_SCHEMA
-from hetq.upstream.pt2.walk import Json
+from hetq.upstream.pt2.walk import READABLE_SCHEMA, Json
 
 SAVE_AGAIN = "Export the model with torch 2.13 to 2.15, and save it with torch.export.save."
 

@@ -7,8 +7,7 @@ from typing import NoReturn
 
 from hetq.errors import InputError
 from hetq.inputs.archives import open_archive, reading, require_path
-from hetq.inputs.pt2.archive import SAVE_AGAIN
-from hetq.inputs.pt2.archive import Pt2
+from hetq.inputs.pt2.archive import SAVE_AGAIN, Pt2
 
 _EXPORT = (
     "Bring the PyTorch module instead: save it with "

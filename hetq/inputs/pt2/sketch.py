@@ -8,9 +8,8 @@ from typing import Any
 
 from hetq.graph.model import Graph
 from hetq.inputs.limits import MAX_GRAPH_BYTES, check_bytes, check_ops
+from hetq.inputs.pt2.archive import Pt2, collector_paused
 from hetq.inputs.pt2.files import open_pt2
-from hetq.inputs.pt2.archive import Pt2
-from hetq.inputs.pt2.archive import collector_paused
 from hetq.inputs.sources import demo_folder, parse_source
 from hetq.ir.describe import describe
 from hetq.ir.program import Program

@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import cycle, pairwise
 
-from hetq.results.costs import Clock
-from hetq.results.costs import Costs
 from hetq.graph.model import Graph, Node
-from hetq.results.result import NodeError
-from hetq.results.result import Result
+from hetq.results.costs import Clock, Costs
+from hetq.results.result import NodeError, Result
 from hetq.ui import text
 from hetq.ui.canvas.colours import GREY, PALETTE, RAMP
 

@@ -5,8 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from hetq.graph.hierarchy import Item
-from hetq.results.result import Boundary
-from hetq.results.result import Result
+from hetq.results.result import Boundary, Result
 from hetq.ui import text
 from hetq.ui.canvas.overlays import Overlay
 from hetq.ui.canvas.views import View

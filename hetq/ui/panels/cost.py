@@ -1,8 +1,7 @@
 """An inference's time, by region and by boundary, on each clock."""
 
-from hetq.results.costs import CLOCKS
-from hetq.results.costs import total
 from hetq.plan.schema import Device
+from hetq.results.costs import CLOCKS, total
 from hetq.ui.panels import cost_charts
 from hetq.ui.panels.markup import render
 from hetq.ui.session.tab import Tab

@@ -8,13 +8,8 @@ from xml.sax.saxutils import escape
 
 import plotly.graph_objects as go
 
-from hetq.results.costs import Clock
-from hetq.results.costs import Span
-from hetq.results.costs import duration
-from hetq.results.costs import unit_of
-from hetq.results.proposal import Candidate
-from hetq.results.proposal import Proposal
-from hetq.results.proposal import Sensitivity
+from hetq.results.costs import Clock, Span, duration, unit_of
+from hetq.results.proposal import Candidate, Proposal, Sensitivity
 from hetq.ui import text
 from hetq.ui.canvas.colours import GREY, PALETTE, RAMP
 from hetq.ui.panels.charts import figure

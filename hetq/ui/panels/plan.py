@@ -1,7 +1,7 @@
 """The plan as text, its file, its variants and its exports."""
 
-from hetq.results.comparison import compare
 from hetq.plan.diff import differences
+from hetq.results.comparison import compare
 from hetq.ui.panels.markup import render
 from hetq.ui.session.tab import Tab
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Set
 from typing import Any
 
-from hetq.results.comparison import compare
 from hetq.backends.registry import adapters
 from hetq.errors import InputError
+from hetq.results.comparison import compare
 from hetq.ui.canvas.overlays import OVERLAYS, Facts
 from hetq.ui.canvas.pane import Pane
 from hetq.ui.canvas.views import STAGES

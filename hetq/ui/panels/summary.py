@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from hetq.graph.model import Graph, Node
-from hetq.results.result import Placement
-from hetq.results.result import Result
+from hetq.results.result import Placement, Result
 from hetq.ui import text
 from hetq.ui.canvas.overlays import weight_bytes
 from hetq.ui.panels import charts

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any
 from hetq.errors import InputError, Superseded
 from hetq.plan import Plan
 from hetq.plan.merging import with_found
-from hetq.results.proposal import Goal
-from hetq.results.proposal import Proposal
-from hetq.results.proposal import Sensitivity
+from hetq.results.proposal import Goal, Proposal, Sensitivity
 from hetq.results.result import Progress
 
 if TYPE_CHECKING:

@@ -9,12 +9,10 @@ import xxhash
 
 from hetq.errors import InputError
 from hetq.graph.model import Graph
-from hetq.pipeline.history import Version
 from hetq.inputs.pt2.sketch import Sketch
+from hetq.pipeline.history import Version
 from hetq.plan import Plan
-from hetq.results.result import Finding
-from hetq.results.result import Progress
-from hetq.results.result import Result
+from hetq.results.result import Finding, Progress, Result
 from hetq.saving import Keeper, Sources
 from hetq.ui.canvas.colours import target_colours
 

@@ -23,8 +23,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from hetq.errors import HetqError, Superseded
 from hetq.inputs.pt2.sketch import sketch_model
 from hetq.plan import Plan, PlanSource
-from hetq.results.result import Progress
-from hetq.results.result import Result
+from hetq.results.result import Progress, Result
 from hetq.saving import Keeper, Saved, Sources
 from hetq.ui.canvas.colours import numbered
 from hetq.ui.session.searcher import Searcher

@@ -6,15 +6,11 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from hetq.results.costs import Costs
 from hetq.graph.model import Node, Stage
 from hetq.plan import Plan
 from hetq.plan.rules import requested_targets
-from hetq.results.result import UNCALIBRATED
-from hetq.results.result import NodeError
-from hetq.results.result import Preview
-from hetq.results.result import Rescale
-from hetq.results.result import Result
+from hetq.results.costs import Costs
+from hetq.results.result import UNCALIBRATED, NodeError, Preview, Rescale, Result
 from hetq.ui.canvas.overlays import OVERLAYS, Facts, Overlay
 from hetq.ui.canvas.pane import Pane
 from hetq.ui.canvas.views import View, aten_view, found_in, lowered_view

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from hetq.graph.model import Node
-from hetq.results.result import Placement
-from hetq.results.result import Result
+from hetq.results.result import Placement, Result
 from hetq.ui.canvas.overlays import weight_bytes
 
 

@@ -9,17 +9,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from hetq.upstream.pt2.lookup import find_operator
-from hetq.upstream.pt2.values import CPU
-from hetq.upstream.pt2.values import DTYPES
-from hetq.upstream.pt2.values import LAYOUTS
-from hetq.upstream.pt2.values import MEMORY_FORMATS
-from hetq.upstream.pt2.values import Values
-from hetq.upstream.pt2.walk import PLAIN_LITERALS
-from hetq.upstream.pt2.walk import Call
-from hetq.upstream.pt2.walk import Json
-from hetq.upstream.pt2.walk import Literals
-from hetq.upstream.pt2.walk import Walk
-from hetq.upstream.pt2.walk import module_stack
+from hetq.upstream.pt2.values import CPU, DTYPES, LAYOUTS, MEMORY_FORMATS, Values
+from hetq.upstream.pt2.walk import PLAIN_LITERALS, Call, Json, Literals, Walk, module_stack
 
 _LITERALS: Literals = {
     **PLAIN_LITERALS,

@@ -9,10 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from hetq.upstream.pt2.trust import LIBRARIES
-from hetq.upstream.pt2.trust import inert
-from hetq.upstream.pt2.trust import operator_name
-from hetq.upstream.pt2.trust import unknown_operator
+from hetq.upstream.pt2.trust import LIBRARIES, inert, operator_name, unknown_operator
 
 _CONTAINERS = {
     "builtins.tuple": tuple,

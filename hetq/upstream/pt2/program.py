@@ -16,19 +16,11 @@ from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as specs
 from torch.export.graph_signature import InputKind, OutputKind
 
-from hetq.upstream.pt2.graph import literal
-from hetq.upstream.pt2.graph import read_graph
+from hetq.upstream.pt2.graph import literal, read_graph
 from hetq.upstream.pt2.lookup import read_tree
-from hetq.upstream.pt2.trust import NeedsCode
-from hetq.upstream.pt2.trust import attribute_path
-from hetq.upstream.pt2.trust import identifier
-from hetq.upstream.pt2.trust import inert
-from hetq.upstream.pt2.values import DTYPES
-from hetq.upstream.pt2.values import Values
-from hetq.upstream.pt2.walk import STATE
-from hetq.upstream.pt2.walk import Json
-from hetq.upstream.pt2.walk import value_name
-from hetq.upstream.pt2.walk import written_path
+from hetq.upstream.pt2.trust import NeedsCode, attribute_path, identifier, inert
+from hetq.upstream.pt2.values import DTYPES, Values
+from hetq.upstream.pt2.walk import STATE, Json, value_name, written_path
 
 _ROLES = {
     "parameter": InputKind.PARAMETER,

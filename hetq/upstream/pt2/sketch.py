@@ -10,18 +10,17 @@ from hetq.ir import ops
 from hetq.ir.program import Program, Ref, Spec, Step, Symbol, Weight
 from hetq.ir.provenance import scope_of, source_of
 from hetq.ir.qparams import Numbers, qparams_of
-from hetq.upstream.pt2.constants import DTYPES
-from hetq.upstream.pt2.constants import LAYOUTS
-from hetq.upstream.pt2.constants import MEMORY_FORMATS
-from hetq.upstream.pt2.trust import attribute_path
-from hetq.upstream.pt2.trust import operator_name
-from hetq.upstream.pt2.walk import PLAIN_LITERALS
-from hetq.upstream.pt2.walk import STATE
-from hetq.upstream.pt2.walk import Call
-from hetq.upstream.pt2.walk import Json
-from hetq.upstream.pt2.walk import Walk
-from hetq.upstream.pt2.walk import module_stack
-from hetq.upstream.pt2.walk import written_path
+from hetq.upstream.pt2.constants import DTYPES, LAYOUTS, MEMORY_FORMATS
+from hetq.upstream.pt2.trust import attribute_path, operator_name
+from hetq.upstream.pt2.walk import (
+    PLAIN_LITERALS,
+    STATE,
+    Call,
+    Json,
+    Walk,
+    module_stack,
+    written_path,
+)
 
 if TYPE_CHECKING:
     from hetq.upstream.pt2.sizes import Sizes
@@ -82,8 +81,7 @@ class _Types:
     @cached_property
     def _sizes(self) -> "Sizes":
         # sympy takes longer to import than a static model takes to draw.
-        from hetq.upstream.pt2.sizes import STAND_INS
-        from hetq.upstream.pt2.sizes import Sizes
+        from hetq.upstream.pt2.sizes import STAND_INS, Sizes
 
         return Sizes(STAND_INS, on_example=self._examples.__setitem__)
 

@@ -9,9 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
-from hetq.upstream.pt2.trust import NeedsCode
-from hetq.upstream.pt2.trust import identifier
-from hetq.upstream.pt2.trust import is_tensor_operator
+from hetq.upstream.pt2.trust import NeedsCode, identifier, is_tensor_operator
 
 Json = dict[str, Any]
 Literals = Mapping[str, Callable[[Any], Any]]
