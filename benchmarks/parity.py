@@ -27,12 +27,12 @@ from typing import Any
 import stock
 import torch
 from executorch.runtime import Runtime
-from hetq.jobs.job import WorkerLost
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 import hetq
+from hetq.jobs.job import WorkerLost
 from hetq.jobs.pool import Workers
 
 SUITE = "executorch.backends.test.suite.operators"

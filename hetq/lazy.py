@@ -1,8 +1,10 @@
-"""Names that a package offers without importing their modules, which would import torch."""
+"""What is slow to import or to make, put off until it is asked for."""
 
+import threading
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 
 def lazy_names(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
@@ -14,3 +16,17 @@ def lazy_names(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]
         return getattr(import_module(modules[name]), name)
 
     return find
+
+
+if TYPE_CHECKING:
+    once = cached_property
+else:
+
+    class once(cached_property):
+        """Made by one thread while the others wait, which `cached_property` does not promise."""
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            if instance is None:
+                return self
+            with vars(instance).setdefault(f"_{self.attrname}_lock", threading.RLock()):
+                return super().__get__(instance, owner)

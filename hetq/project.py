@@ -15,6 +15,7 @@ from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify.simulation import simulate
 from hetq.analysis.views import view
 from hetq.backends import registry
+from hetq.backends.registry import STARTER_PLAN
 from hetq.errors import HetqError, InputError
 from hetq.export.reproducer import reproducer
 from hetq.files import check_output, write_output
@@ -27,7 +28,7 @@ from hetq.pipeline.advice import Adviser, without_fixes
 from hetq.pipeline.build import Build, validated
 from hetq.pipeline.history import Datasets, Timeline, Version
 from hetq.pipeline.model import ModelWithData, OpenModel
-from hetq.plan import STARTER_PLAN, Plan, PlanSource, Rule, load_plan
+from hetq.plan import Plan, PlanSource, Rule, load_plan
 from hetq.plan.rules import with_rules, with_selection
 from hetq.results.costs import Costs
 from hetq.results.proposal import Goal, Proposal, Sensitivity
@@ -159,7 +160,7 @@ class Project:
         if not same_data:
             earlier.retire()
         elif engine := workload.started:
-            engine.scheduler.wake()
+            engine.jobs.wake()
 
     def read_data(self, data: DataSource | None, eval_data: DataSource | None = None) -> Datasets:
         """Reads and checks data for `edit`. The project stays as it is."""

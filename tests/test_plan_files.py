@@ -2,8 +2,9 @@ import json
 
 import pytest
 
+from hetq.backends.registry import STARTER_PLAN
 from hetq.errors import InputError
-from hetq.plan import STARTER_PLAN, load_plan, parse_plan
+from hetq.plan import load_plan, parse_plan
 from hetq.plan.files import MAX_BYTES
 
 TEXT = """{

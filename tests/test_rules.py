@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hetq.backends.registry import STARTER_PLAN
 from hetq.errors import InputError
 from hetq.graph.model import Graph, ModuleCall, Node
-from hetq.plan import STARTER_PLAN, Rule, parse_plan
+from hetq.plan import Rule, parse_plan
 from hetq.plan.rules import matches, requested_targets, with_selection
 from hetq.plan.wording import with_placement
 

@@ -135,8 +135,7 @@ def _dequantizer(source: Part, name: str) -> str:
 
 
 def _quantizer(part: Part, name: str, kind: BoundaryKind) -> str:
-    assert part.answer.lowered
-    edge = part.answer.lowered.edge
+    edge = part.lowered.edge
     if integer_name(name) in edge.inputs:
         exposed = any(user.base in ops.QDQ for user in edge.users[integer_name(name)])
     else:  # a rescale goes into the delegate when the program is linked

@@ -8,8 +8,6 @@ from hetq.plan import Plan, Target
 from hetq.plan.rules import with_selection
 from hetq.results.result import Fix
 
-_FLOAT = Target(backend="xnnpack", quantization="none")
-
 
 def move(
     now: PlacedModel, nodes: Collection[str], target: str, label: str | None = None
@@ -20,7 +18,7 @@ def move(
 
 
 def keep_in_float(now: PlacedModel, nodes: Collection[str]) -> Iterator[Fix]:
-    yield from _retarget(now, nodes, _FLOAT, "cpu_float", "Keep in float")
+    yield from _retarget(now, nodes, registry.FLOAT_TARGET, "cpu_float", "Keep in float")
 
 
 def run_on_portable(now: PlacedModel, nodes: Collection[str]) -> Iterator[Fix]:
@@ -32,8 +30,7 @@ def run_on_portable(now: PlacedModel, nodes: Collection[str]) -> Iterator[Fix]:
 def widen(now: PlacedModel, nodes: Collection[str], target: str) -> Iterator[Fix]:
     """To 16-bit activations, where the target's backend has them."""
     current = now.plan.targets.get(target)
-    if current and "a16w8" in registry.adapter(current).kind.schemes:
-        wide = current.model_copy(update={"quantization": "a16w8"})
+    if current and (wide := registry.widened(current)):
         yield from _retarget(now, nodes, wide, f"{target}_16", "Go to 16 bits")
 
 

@@ -5,9 +5,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hetq.partition.answers import Cause, Rejection
-from hetq.upstream.patching import Misfit
-
 _FRAMES = 8
 _INSTALLED = re.compile(r"^.*[\\/](site-packages[\\/]|(?=hetq[\\/]))")
 
@@ -37,28 +34,6 @@ def own_turn() -> Iterator[None]:
         raise
     except Exception as error:
         raise OwnFault from error
-
-
-def failure_of(error: BaseException, backend: str) -> Rejection:
-    """`backend` is the title of the one that was lowering."""
-    root = error
-    while root.__cause__:
-        root = root.__cause__
-    first = next((line.strip() for line in str(root).splitlines() if line.strip()), "")
-    said = f"{type(root).__name__}: {first[:300]}".rstrip(":. ")
-    cause: Cause
-    if isinstance(root, Misfit):
-        cause = "misfit"
-        reason = f"hetq's hook into {backend} does not fit the installed version: {first}"
-    elif isinstance(root, (MemoryError, OSError, ImportError)) or "allocate memory" in first:
-        # The machine's fault must not pass for the backend's answer.
-        cause, reason = "crashed", f"{backend} raised {said}"
-    elif isinstance(error, BackendRaised):
-        cause, reason = "raised", f"{backend} raised {said}"
-    else:
-        cause = "internal"
-        reason = f"hetq itself raised {said}, which is no fault of {backend} or of the model"
-    return Rejection(cause, reason, described(root))
 
 
 def described(error: BaseException) -> str:

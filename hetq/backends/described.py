@@ -83,7 +83,7 @@ class Described(SimulatedBackend):
     def why_not(self, node: fx.Node) -> str | None:
         from hetq.backends.op_lists import op_name
         from hetq.ir import ops
-        from hetq.ir.program import leaves
+        from hetq.trees import leaves
 
         limits, op = self.options, op_name(node)
         if op not in limits.ops:

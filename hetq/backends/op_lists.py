@@ -25,7 +25,7 @@ from torchao.quantization.pt2e.quantizer import (
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from hetq.ir import ops
-from hetq.ir.program import leaves
+from hetq.trees import leaves
 from hetq.upstream.private_names import final_annotation
 
 WhyNot = Callable[[fx.Node], str | None]

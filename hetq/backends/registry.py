@@ -34,6 +34,18 @@ _BUILT_IN = {
 PORTABLE_TARGET = Target(backend="portable")
 FLOAT_TARGET = Target(backend="xnnpack", quantization="none")
 """Where an op goes to stay in float."""
+STARTER_PLAN = Plan(
+    targets={
+        "npu_a": Target(
+            backend="ethos-u", options={"target": "ethos-u85-256"}, quantization="int8"
+        ),
+        "npu_b": Target(backend="tosa", quantization="int8"),
+        "cpu": Target(backend="xnnpack", quantization="int8"),
+        "cpu_float": FLOAT_TARGET,
+    },
+    default="cpu",
+)
+"""The plan of a model that is opened without one."""
 _from_files: dict[str, str] = {}
 
 

@@ -6,20 +6,20 @@ up. So hetq crops and tiles the user's samples to those ends, and repeats them f
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, cycle, islice
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 from typing import Any
 
 import torch
 
-from hetq.calibrate.samples import Samples
 from hetq.ir.describe import macs
 from hetq.ir.float_model import FloatModel
 from hetq.ir.interpret import Interpreter
-from hetq.ir.program import Program, Spec, leaves
+from hetq.ir.program import Program, Spec
 from hetq.ir.stored import Calls, Sample
 from hetq.ir.tensors import Contents
+from hetq.jobs.blobs import Blob
+from hetq.trees import leaves
 
 _AT_EACH_END = 2
 _MOST_MACS = 5e10
@@ -32,15 +32,24 @@ _STEP = 2e6
 
 
 @dataclass(frozen=True)
-class Samples(Samples):
-    """`count` is of the user's own. Those that hetq made follow them in the file."""
+class Samples:
+    """`given` are the user's own. Those that hetq made follow from them, and come after them."""
 
-    order: tuple[int, ...] = ()
+    given: Blob
+    made: Blob = field(repr=False)
+    order: tuple[int, ...] = field(repr=False)
     """The sample of each call. The user's come first, in their order."""
-    extremes: tuple[str | None, ...] = ()
+    extremes: tuple[str | None, ...] = field(repr=False)
     """For each call, the extreme that it stands for, such as "at the largest size, x [1, 64]"."""
-    untried: tuple[str, ...] = ()
+    untried: tuple[str, ...] = field(repr=False)
     """The extremes that could not be made, each with the reason."""
+
+    @property
+    def count(self) -> int:
+        return len(self.given)
+
+    def __getitem__(self, position: int) -> Sample:
+        return self.given[position] if position < self.count else self.made[position - self.count]
 
     def calls(self) -> Iterator[Sample]:
         return (self[position] for position in self.order)
@@ -51,9 +60,7 @@ class Samples(Samples):
         return [self.extremes.index(name) for name in dict.fromkeys(self.extremes) if name]
 
 
-def write_samples(
-    path: Path, given: Sequence[Sample], model: FloatModel, contents: Contents
-) -> Samples:
+def with_extremes(given: Sequence[Sample], model: FloatModel, contents: Contents) -> Samples:
     floats, count = Calls(model, model.program, Interpreter(contents)), len(given)
     if model.state:
         for sample in given:
@@ -75,8 +82,9 @@ def write_samples(
         late = len(repeats) // 4
         order += repeats
         extremes += [None] * (len(repeats) - late) + [f"after {len(order) - late} calls"] * late
-    stash = Samples.write(path, chain(given, (sample for _, sample in made)))
-    return Samples(stash.path, stash.digest, count, tuple(order), tuple(extremes), tuple(untried))
+    stored = given if isinstance(given, Blob) else Blob.write(given)
+    more = Blob.write(sample for _, sample in made)
+    return Samples(stored, more, tuple(order), tuple(extremes), tuple(untried))
 
 
 def work_of(program: Program) -> float:

@@ -12,10 +12,10 @@ import torch
 from hetq.calibrate.margins import DRIFT, MARGIN, margins, rankings
 from hetq.calibrate.samples import Samples
 from hetq.ir import ops
-from hetq.ir.float_model import FloatModel
 from hetq.ir.interpret import Watcher
 from hetq.ir.program import Program, Step, is_float
 from hetq.ir.stored import Calls, StoredModel
+from hetq.jobs.job import Job
 from hetq.results.result import Histogram
 
 BINS = 2048
@@ -116,23 +116,21 @@ def merged(parts: Iterable[Stats]) -> Stats:
 
 
 @dataclass(frozen=True)
-class Calibrate:
-    """A job: the statistics of some of the samples."""
+class Calibrate(Job):
+    """The statistics of some of the samples."""
 
-    snapshot: StoredModel
+    stored: StoredModel
     samples: Samples
     positions: Sequence[int]
 
     @staticmethod
-    def jobs(snapshot: StoredModel, model: FloatModel, samples: Samples) -> list["Calibrate"]:
+    def jobs(stored: StoredModel, samples: Samples) -> list["Calibrate"]:
         order = samples.order
-        size = len(order) if model.state else _CHUNK
-        return [
-            Calibrate(snapshot, samples, order[i : i + size]) for i in range(0, len(order), size)
-        ]
+        size = len(order) if stored.model.state else _CHUNK
+        return [Calibrate(stored, samples, order[i : i + size]) for i in range(0, len(order), size)]
 
     def __call__(self) -> dict[str, Stats]:
-        model = self.snapshot.model
+        model = self.stored.model
         program, stats = model.program, dict[str, Stats]()
         same = _same_values(program)
         wanted = {name for name, value in program.values.items() if is_float(value)} - set(same)
@@ -152,7 +150,7 @@ class Calibrate:
             if name in ranked:
                 keep(name + MARGIN, margins(value, ranked[name]))
 
-        watcher = Watcher(self.snapshot.contents(), lambda step, value: observe(step.name, value))
+        watcher = Watcher(self.stored.contents(), lambda step, value: observe(step.name, value))
         calls = Calls(model, program, watcher)
         for position in self.positions:
             sample = self.samples[position]
@@ -165,10 +163,6 @@ class Calibrate:
                     keep(name + DRIFT, (value - before[name]).abs().amax())
         stats = {name: replace(s, counts=s.counts.astype(np.float32)) for name, s in stats.items()}
         return stats | {name: stats[source] for name, source in same.items() if source in stats}
-
-
-def call_order(model: FloatModel, samples: Any) -> Sequence[int]:
-    return samples.order
 
 
 def combine(earlier: Mapping[str, Stats], later: Mapping[str, Stats]) -> dict[str, Stats]:

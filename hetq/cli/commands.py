@@ -65,6 +65,7 @@ def ui(
     data: Data = None,
     plan: Annotated[str | None, typer.Option(help="The plan to start from.")] = None,
     eval_data: EvalData = None,
+    metric: Metric = None,
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="The port to serve on.")
     ] = None,
@@ -80,7 +81,16 @@ def ui(
         registry.adapters(load_plan(plan))
     from hetq.ui.server import serve
 
-    serve(model, data, plan, eval_data=eval_data, port=port, open_browser=browser, host=host)
+    serve(
+        model,
+        data,
+        plan,
+        eval_data=eval_data,
+        metric=metric,
+        port=port,
+        open_browser=browser,
+        host=host,
+    )
 
 
 @app.command()

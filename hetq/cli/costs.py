@@ -64,6 +64,9 @@ def auto(
     max_top1_drop: Annotated[
         float | None, typer.Option(help="The floor, in percentage points. It needs labels.")
     ] = None,
+    max_metric_drop: Annotated[
+        float | None, typer.Option(help="The floor, in the units of --metric.")
+    ] = None,
     max_size: Annotated[int | None, typer.Option(help="Of the .pte, in bytes.")] = None,
     max_sram: Annotated[int | None, typer.Option(help="Of any one delegate, in bytes.")] = None,
     max_delegates: Annotated[int | None, typer.Option(help="In the whole program.")] = None,
@@ -85,6 +88,7 @@ def auto(
     options = {
         "min_sqnr_db": min_sqnr,
         "max_top1_drop": max_top1_drop,
+        "max_metric_drop": max_metric_drop,
         "max_pte_bytes": max_size,
         "max_sram_bytes": max_sram,
         "max_delegates": max_delegates,

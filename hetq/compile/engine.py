@@ -2,22 +2,21 @@
 
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 
 from hetq.backends.registry import Adapter
 from hetq.calibrate.guards import Guards, float_ops
-from hetq.calibrate.samples import Samples
+from hetq.calibrate.samples import Samples, with_extremes
 from hetq.calibrate.statistics import Calibrate, Stats, combine
 from hetq.compile.job import Lower
 from hetq.compile.lowerable import LowerableModel
 from hetq.errors import HetqError, Superseded
-from hetq.inputs import Sample
-from hetq.jobs.cache import Cache, key_of
-from hetq.jobs.job import Work, WorkerLost
-from hetq.jobs.scheduler import ALWAYS, Flight, Scheduler, intact
-from hetq.partition.answers import Answer, Cause, Region, Rejection, Verdicts
+from hetq.ir.stored import Sample, StoredModel
+from hetq.jobs.job import ALWAYS, Work, key_of
+from hetq.jobs.scheduler import Flight, Scheduler
+from hetq.lazy import once
+from hetq.partition.answers import Answer, Region, Rejection, Verdicts
 from hetq.partition.bisect import narrow
 from hetq.partition.probes import structure
 from hetq.partition.settle import Partition, settle
@@ -37,15 +36,10 @@ class Calibration:
 class Engine:
     """Lowers one model, calibrated on one set of samples."""
 
-    def __init__(
-        self, prepared: LowerableModel, samples: Sequence[Sample], executor: Executor, cache: Cache
-    ) -> None:
-        self.prepared = prepared
-        self.model = prepared.model
-        self.scheduler = Scheduler(executor)
+    def __init__(self, lowerable: LowerableModel, samples: Sequence[Sample], jobs: Scheduler):
+        self.model, self.jobs = lowerable.model, jobs
         self.calibration: Calibration | None = None
-        self._samples = samples
-        self.cache = cache
+        self._lowerable, self._samples = lowerable, samples
         self._answers: dict[Region, Answer] = {}
         """Those of the latest plans, and those that are small."""
         self._observed: tuple[int, dict[str, Stats]] = 0, {}
@@ -53,47 +47,50 @@ class Engine:
         self._blamed_in: Work | None = None
         self._lock = threading.Lock()
 
-    @cached_property
+    @once
     def samples(self) -> Samples:
-        return self.prepared.samples(self._samples)
+        return self.with_extremes(self._samples)
+
+    def with_extremes(self, given: Sequence[Sample]) -> Samples:
+        return with_extremes(given, self.model, self._lowerable.contents)
+
+    @property
+    def stored(self) -> StoredModel:
+        return self._lowerable.stored
 
     @property
     def guards(self) -> Guards:
-        return self.calibration.guards if self.calibration else self.prepared.static_guards
+        return self.calibration.guards if self.calibration else self._lowerable.static_guards
 
     @property
     def stats(self) -> Mapping[str, Stats]:
         return self.calibration.stats if self.calibration else {}
 
-    def key(self, *parts: object) -> str:
-        return key_of(self.prepared.snapshot.stash.digest, self.samples.digest, *parts)
-
     def calibrate(self, work: Work) -> Calibration:
         if self.calibration is None:
-            stats = self.cache.get(key := self.key("calibration"))
+            stats = self.jobs.cache.get(key := key_of(self.stored, self.samples))
             if stats is None:
-                self.cache.put(key, stats := self._observe(work))
+                self.jobs.cache.put(key, stats := self._observe(work))
             self.calibration = Calibration(
-                stats, float_ops(self.model, self.prepared.contents, stats)
+                stats, float_ops(self.model, self._lowerable.contents, stats)
             )
         return self.calibration
 
     def _observe(self, work: Work) -> dict[str, Stats]:
         """Keeps what has landed if an edit interrupts it, as statistics hold for every plan."""
-        jobs = Calibrate.jobs(self.prepared.snapshot, self.model, self.samples)
+        jobs = Calibrate.jobs(self.stored, self.samples)
         # A few at a time, so that memory does not grow with the number of samples.
         while (start := self._observed[0]) < len(jobs):
             batch = range(start, min(start + 8, len(jobs)))
             for index in batch:
                 if index not in self._observing:
-                    key = self.key("calibrate", index)
-                    self._observing[index] = self.scheduler.start(key, jobs[index], ALWAYS)
+                    self._observing[index] = self.jobs.start(jobs[index], ALWAYS, "calibrating")
             flights = [self._observing[index] for index in batch]
             counted = replace(
                 work, report=lambda stage, done, _: work.report(stage, start + done, len(jobs))
             )
             try:
-                parts = intact(self.scheduler.wait(flights, counted, "calibrating"), "calibrating")
+                parts = self.jobs.wait(flights, counted, "calibrating")
             except Superseded:
                 raise
             except HetqError:
@@ -112,7 +109,7 @@ class Engine:
         def answer(regions: Sequence[Region]) -> dict[Region, Answer]:
             nonlocal real
             known = {r: found for r in regions if (found := self._known(r, disk=False))}
-            answers = {r: known.get(r) or Answer(self.prepared.probes.guess(r)) for r in regions}
+            answers = {r: known.get(r) or Answer(self._lowerable.probes.guess(r)) for r in regions}
             first = [r for r in regions if not r.keeps_rejects]
             moving = any(not answers[r].verdicts.settled(r) for r in first)
             real = real and all(r in known for r in (first if moving else regions))
@@ -149,7 +146,7 @@ class Engine:
         return settle(reads, plan, requested, guards, answer)
 
     def preview(self, adapter: Adapter, nodes: Collection[str]) -> Preview:
-        owners, probes = self.model.owners, self.prepared.probes
+        owners, probes = self.model.owners, self._lowerable.probes
         chosen = {owners[name] for name in nodes if name in owners}
         units = tuple(unit for unit in self.model.reads if unit in chosen)
         reasons = {
@@ -173,7 +170,7 @@ class Engine:
 
     def probe_for(self, plan: Plan, requested: Mapping[str, str], work: Work) -> None:
         """Waits for the verdicts that predicting this plan and its fallbacks needs."""
-        probes = self.prepared.probes
+        probes = self._lowerable.probes
         while True:
             partition, real = self.predict(plan, requested)
             wanted: dict[Adapter, list[str]] = {}
@@ -192,29 +189,21 @@ class Engine:
         on_done: Callable[[], None] | None = None,
     ) -> None:
         """Probes these units, or all, on each adapter. Without `work` it does not wait."""
-        probes, flights = self.prepared.probes, []
+        probes, flights = self._lowerable.probes, []
 
-        def landed(key: str, adapter: Adapter, shape: str, answer: Answer | WorkerLost) -> None:
-            if isinstance(answer, Answer) and not answer.failure:
-                self.cache.put(key, answer)
-            probes.learn(
-                adapter, shape, answer.verdicts if isinstance(answer, Answer) else Verdicts()
-            )
+        def landed(adapter: Adapter, shape: str, answer: Answer) -> None:
+            probes.learn(adapter, shape, answer.verdicts)
             if on_done:
                 on_done()
 
         for adapter, units in wanted.items():
             for shape, region in probes.wanted(adapter, units, self.guards.on(adapter)).items():
-                key = key_of("probe", structure(self.model, region.units), region)
-                if answer := self.cache.get(key):
-                    probes.learn(adapter, shape, answer.verdicts)
-                    continue
-                timeout = self.prepared.timeout(region.units) + adapter.kind.overhead
-                job = Lower(key, self.prepared.snapshot, region, None, timeout, work is None)
-                landing = partial(landed, key, adapter, shape)
-                flights.append(self.scheduler.start(key, job, ALWAYS, landing))
+                job = Lower(self.stored, region, None, background=work is None)
+                flights.append(
+                    self.jobs.start(job, ALWAYS, "probing", partial(landed, adapter, shape))
+                )
         if work:
-            self.scheduler.wait(flights, work, "probing")
+            self.jobs.wait(flights, work, "probing")
         elif on_done:
             on_done()
 
@@ -232,33 +221,23 @@ class Engine:
                 answers[region] = found
             else:
                 flights[region] = self._start(self.job(region), work)
-        self.scheduler.release(work, but=flights.values())
+        self.jobs.release(work, but=flights.values())
         awaited = [region for region in regions if region in flights]
-        landings = self.scheduler.wait([flights[region] for region in awaited], work, stage)
+        landings = self.jobs.wait([flights[region] for region in awaited], work, stage)
         return answers | dict(zip(awaited, landings, strict=True))
 
     def _start(self, job: Lower, work: Work) -> Flight:
-        def landed(outcome: Answer | WorkerLost) -> Answer:
-            if isinstance(outcome, WorkerLost):
-                reason = f"{job.region.adapter.kind.title} {outcome.how}"
-                cause: Cause = "hung" if outcome.kind == "hung" else "crashed"
-                failure = Rejection(cause, reason, outcome.output or None)
-                outcome = Answer(Verdicts(), failure=failure)
-            elif not outcome.failure:  # whose cause may be mended without any key changing
-                self.cache.put(job.key, outcome)
+        def landed(answer: Answer) -> None:
             with self._lock:
-                self._answers[job.region] = outcome
-            return outcome
+                self._answers[job.region] = answer
 
-        return self.scheduler.start(job.key, job, work, landed)
+        return self.jobs.start(job, work, "lowering", landed)
 
     def job(self, region: Region) -> Lower:
         """The engine must be calibrated."""
         names = self.model.region(region.units).values
         own = {name: self.stats[name] for name in names if name in self.stats}
-        timeout = self.prepared.timeout(region.units, len(self.samples.order))
-        timeout += region.adapter.kind.overhead
-        return Lower(self.key(region), self.prepared.snapshot, region, (self.samples, own), timeout)
+        return Lower(self.stored, region, self.samples, own)
 
     def _settle(
         self, regions: Sequence[Region], work: Work, also: Sequence[Region]
@@ -277,7 +256,7 @@ class Engine:
         self._blamed_in = work
         if failed.failure.cause == "crashed":  # a job that raises has tried this itself
             plain = self._start(replace(self.job(region), shortcuts=False), work)
-            if not (again := self.scheduler.wait([plain], work, "narrowing")[0]).failure:
+            if not (again := self.jobs.wait([plain], work, "narrowing")[0]).failure:
                 return again
         failures = {region.units: failed.failure}
 
@@ -318,8 +297,7 @@ class Engine:
                 if (why := answer.failure) and why.culprits and why.cause in _MENDABLE
             }
         jobs = [self.job(trial) for trial in latest.values()]
-        outcomes = self.scheduler.run({f"again {job.key}": job for job in jobs}, work, "narrowing")
-        if mended := any(isinstance(one, Answer) and not one.failure for one in outcomes):
+        if mended := any(not one.failure for one in self.jobs.run(jobs, work, "narrowing")):
             with self._lock:
                 self._answers = {r: one for r, one in self._answers.items() if not one.failure}
         return mended
@@ -333,7 +311,9 @@ class Engine:
         """Without `failures`, one that has not been narrowed down yet is not an answer."""
         if self.calibration is None:
             return None
-        answer = self._answers.get(region) or self.cache.get(self.key(region), disk=disk)
+        answer = self._answers.get(region) or self.jobs.cache.get(
+            Lower(self.stored, region, self.samples).key, disk=disk
+        )
         if answer and answer.failure and not answer.verdicts.rejected and not failures:
             return None
         return answer

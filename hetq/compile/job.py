@@ -1,28 +1,49 @@
-"""The jobs that lower a region, as values. Only the worker that runs one imports ExecuTorch."""
+"""The job that lowers a region. Only the worker that runs it imports ExecuTorch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib import import_module
 
 from hetq.calibrate.samples import Samples
 from hetq.calibrate.statistics import Stats
 from hetq.ir.stored import StoredModel
-from hetq.partition.answers import Answer, Region
+from hetq.jobs.job import Job, WorkerLost, key_of
+from hetq.partition.answers import Answer, Cause, Region, Rejection, Verdicts
+from hetq.partition.probes import structure
 
 
 @dataclass(frozen=True)
-class Lower:
-    """Without `calibration` it is a probe, which stops at the partitioner's verdicts."""
+class Lower(Job):
+    """Without `samples` it is a probe, which stops at the partitioner's verdicts."""
 
-    key: str
-    snapshot: StoredModel
+    cached = True
+    stored: StoredModel
     region: Region
-    calibration: tuple[Samples, Mapping[str, Stats]] | None
-    timeout: float
-    background: bool = False
-    shortcuts: bool = True
+    samples: Samples | None
+    stats: Mapping[str, Stats] = field(default_factory=dict, repr=False)
+    background: bool = field(default=False, repr=False)
+    shortcuts: bool = field(default=True, repr=False)
     """Off, the job takes upstream's plain path, against which the shortcuts are tested."""
 
     def __call__(self) -> Answer:
-        from hetq.compile.lower import lower_region
+        return import_module("hetq.compile.lower").lower_region(self)
 
-        return lower_region(self)
+    @property
+    def key(self) -> str:
+        """A probe's verdicts hold for any weights."""
+        if self.samples:
+            return key_of(self)
+        return key_of(structure(self.stored.model, self.region.units), self.region)
+
+    @property
+    def timeout(self) -> float:
+        calls = len(self.samples.order) if self.samples else 1
+        return self.stored.timeout(self.region.units, calls) + self.region.adapter.kind.overhead
+
+    def keeps(self, outcome: Answer) -> bool:
+        return outcome.failure is None
+
+    def if_lost(self, lost: WorkerLost, stage: str) -> Answer:
+        cause: Cause = "hung" if lost.kind == "hung" else "crashed"
+        reason = f"{self.region.adapter.kind.title} {lost.how}"
+        return Answer(Verdicts(), failure=Rejection(cause, reason, lost.output or None))

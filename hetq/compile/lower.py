@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from executorch.exir import to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch import fx
 from torch.export import ExportedProgram
 
 from hetq.backends import Backend, DelegateCode, KernelBackend, Log
-from hetq.backends.blame import OwnFault, backends_turn, failure_of, own_turn
+from hetq.backends.blame import BackendRaised, OwnFault, backends_turn, described, own_turn
 from hetq.calibrate import observers
 from hetq.compile.job import Lower
 from hetq.compile.kernels import convert
@@ -29,10 +29,11 @@ from hetq.ir.materialize import Materializer
 from hetq.ir.program import DELEGATE, Compiled, Kernels, Program, Ref, Step, Weight
 from hetq.ir.stored import float_values
 from hetq.ir.tensors import Contents
-from hetq.jobs.cache import key_of
 from hetq.jobs.worker import checkpoint
-from hetq.partition.answers import Answer, Lowered, Verdicts
+from hetq.partition.answers import Answer, Cause, Lowered, Rejection, Verdicts
 from hetq.upstream.leaks import forget_graphs
+from hetq.upstream.patching import Misfit
+from hetq.upstream.private_names import unverified
 from hetq.upstream.runtime import has_kernel
 from hetq.upstream.shortcuts import shortcuts
 
@@ -79,11 +80,33 @@ def lower_region(job: Lower) -> Answer:
             answer, added = _lower(job)
         return _packed(answer, added)
     except (Exception, OwnFault) as error:
-        failure = failure_of(error, job.region.adapter.kind.title)
+        failure = _failure(error, job.region.adapter.kind.title)
     # Nobody is blamed for what a shortcut may have broken. A probe blames nobody.
-    if job.shortcuts and job.calibration:
+    if job.shortcuts and job.samples:
         return lower_region(replace(job, shortcuts=False))
     return Answer(Verdicts(), failure=failure)
+
+
+def _failure(error: BaseException, backend: str) -> Rejection:
+    """`backend` is the title of the one that was lowering."""
+    root = error
+    while root.__cause__:
+        root = root.__cause__
+    first = next((line.strip() for line in str(root).splitlines() if line.strip()), "")
+    said = f"{type(root).__name__}: {first[:300]}".rstrip(":. ")
+    cause: Cause
+    if isinstance(root, Misfit):
+        cause = "misfit"
+        reason = f"hetq's hook into {backend} does not fit the installed version: {first}"
+    elif isinstance(root, (MemoryError, OSError, ImportError)) or "allocate memory" in first:
+        # The machine's fault must not pass for the backend's answer.
+        cause, reason = "crashed", f"{backend} raised {said}"
+    elif isinstance(error, BackendRaised):
+        cause, reason = "raised", f"{backend} raised {said}"
+    else:
+        cause = "internal"
+        reason = f"hetq itself raised {said}, which is no fault of {backend} or of the model"
+    return Rejection(cause, reason, described(root))
 
 
 def _packed(answer: Answer, added: Mapping[str, Any]) -> Answer:
@@ -99,7 +122,7 @@ def _packed(answer: Answer, added: Mapping[str, Any]) -> Answer:
 
 def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
     """With the new weights and the compiled code."""
-    model, contents, region = job.snapshot.model, job.snapshot.contents(), job.region
+    model, contents, region = job.stored.model, job.stored.contents(), job.region
     with backends_turn():
         backend = region.adapter.create()
     source = model.region(region.units)
@@ -113,7 +136,7 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
         nonlocal verdicts
         log.rejections += getattr(partitioner, "rejections", ())
         verdicts = read_verdicts(graph, model, region.units, backend, log, preserved, repairs)
-        if job.calibration is None or not verdicts.settled(region):
+        if job.samples is None or not verdicts.settled(region):
             raise _Decided
 
     materializer = Materializer(quantized, contents)
@@ -135,7 +158,7 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
                     exported,
                     partitioner=[_Watched(partitioner, watch)] if partitioner else None,
                     # The verifier stops at the first op outside core ATen; `kernelless` names all.
-                    compile_config=EdgeCompileConfig(_check_ir_validity=False),
+                    compile_config=unverified(),
                 )
             materializer.check_sizes()
     except _Decided:
@@ -143,7 +166,7 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
     del exported  # which holds the float weights
 
     edge = _capture_edge(
-        manager.exported_program(), quantized, contents, backend, log, kernels, key_of(job.key)
+        manager.exported_program(), quantized, contents, backend, log, kernels, job.key
     )
     kernelless = {step.origin or "": step.op for step in _portable(edge) if not has_kernel(step.op)}
     lowered = Lowered(
@@ -162,13 +185,13 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
 def quantize_region(
     job: Lower, source: Program, contents: Contents, backend: Backend
 ) -> tuple[Program, dict[str, str]]:
-    model = job.snapshot.model
+    model = job.stored.model
     if model.quantized:
         return source, {}
     spared = {step.origin or "" for unit in job.region.spared for step in model.steps[unit]}
-    if job.calibration is None:
+    if job.samples is None:
         return quantize(source, contents, backend, spared, Hazards(), observers.calibrate_blindly)
-    samples, stats = job.calibration
+    samples, stats = job.samples, job.stats
 
     def inputs() -> Iterator[list[Any]]:
         return float_values(model, contents, list(source.inputs), samples.calls())

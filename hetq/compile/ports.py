@@ -7,8 +7,9 @@ import torch
 from torch import fx
 
 from hetq.graph.model import QParams
-from hetq.ir.program import Program, Ref, Step, map_leaves
+from hetq.ir.program import Program, Ref, Step
 from hetq.partition.answers import Handoff, Lowered
+from hetq.trees import map_leaves
 
 
 def integer_name(tensor: str) -> str:

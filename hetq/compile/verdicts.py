@@ -11,8 +11,8 @@ from hetq.backends import Backend, Log
 from hetq.ir import ops
 from hetq.ir.float_model import FloatModel
 from hetq.ir.origin import origin_of, origins
-from hetq.ir.program import leaves
 from hetq.partition.answers import Rejection, Verdicts
+from hetq.trees import leaves
 
 _BOOKKEEPING = ops.QDQ | {"getitem", "choose_qparams", "choose_qparams_affine", "sym_size"}
 

@@ -4,39 +4,32 @@ import io
 from collections import defaultdict
 from dataclasses import dataclass
 
-from hetq.analysis.verify.verifier import link
-from hetq.analysis.views import opened
 from hetq.errors import HetqError
 from hetq.export.built import Built
+from hetq.ir.inlining import inlined
 from hetq.ir.materialize import Materializer
-from hetq.ir.program import DELEGATE, Compiled, Program
-from hetq.jobs.scheduler import intact
-from hetq.link.program import Linked
+from hetq.ir.program import Compiled, Program
+from hetq.jobs.job import Job
+from hetq.link.program import Linked, link
 
 
 @dataclass(frozen=True)
-class _Record:
-    """A job. The Edge graph is the linked one, with each delegate's ops in place of its call."""
+class _Record(Job):
+    """The Edge graph is the linked one, with each delegate's ops in place of its call."""
 
     linked: Linked
-    timeout: float
 
     def __call__(self) -> bytes:
         from executorch.devtools.etrecord import ETRecord
 
         from hetq.link.emit import edge_verifiers, executorch_program
 
-        program, model, contents = (
-            self.linked.program,
-            self.linked.snapshot.model,
-            self.linked.contents(),
-        )
-        calls = [step.name for step in program.steps if step.op == DELEGATE]
-        flat, homes = opened(program, {name: index for index, name in enumerate(calls)})
+        program, model = self.linked.program, self.linked.stored.model
+        contents, (flat, calls) = self.linked.contents(), inlined(program)
         numbers = {step.name: number for number, step in enumerate(flat.steps, 1)}
         handles = defaultdict(list)
         for name, number in numbers.items():
-            handles[calls[homes[name]] if name in homes else name].append(number)
+            handles[calls[name].name if name in calls else name].append(number)
 
         edge = Materializer(flat, contents).exported(
             model.state, model.writes, None, edge_verifiers()
@@ -54,11 +47,8 @@ class _Record:
 
 def etrecord(built: Built, stem: str) -> dict[str, bytes]:
     engine = built.engine
-    linked = link(engine, built.linked, "edge")
+    linked = link(engine, built.linked.partition.parts, built.linked.ends)
     for step in linked.program.steps:
         if any(any(inner.find(Compiled)) for body in step.find(Program) for inner in body.steps):
             raise HetqError(f"An ETRecord cannot hold the delegates inside {step.origin}.")
-    job = _Record(linked, engine.prepared.timeout(list(engine.model.reads)))
-    key = engine.key("etrecord", [part.region for part in built.linked.partition.parts])
-    [content] = intact(engine.scheduler.run({key: job}, built.work, "linking"), "recording")
-    return {f"{stem}.etrecord": content}
+    return {f"{stem}.etrecord": engine.jobs.run([_Record(linked)], built.work, "linking")[0]}

@@ -9,15 +9,16 @@ import torch
 from hetq.compile.job import Lower
 from hetq.compile.ports import with_handoff
 from hetq.ir.materialize import Materializer
-from hetq.ir.program import Program, leaves
+from hetq.ir.program import Program
 from hetq.ir.tensors import Contents
+from hetq.trees import leaves
 
 
 def quantized(job: Lower, contents: Contents) -> Program:
     """What the job shows its partitioner. A lowering keeps only the form that is simulated."""
     from hetq.compile.lower import quantize_region
 
-    source = job.snapshot.model.region(job.region.units)
+    source = job.stored.model.region(job.region.units)
     program, _ = quantize_region(job, source, contents, job.region.adapter.create())
     return with_handoff(program, source.returned, job.region.handoff)
 

@@ -26,8 +26,7 @@ from hetq.export.text import templates, versions, zipped
 from hetq.ir import ops
 from hetq.ir.program import Program
 from hetq.ir.stored import float_values
-from hetq.jobs.job import Work, WorkerLost
-from hetq.jobs.scheduler import intact
+from hetq.jobs.job import Job, Work, WorkerLost
 from hetq.partition.answers import Region
 from hetq.results.result import Finding
 
@@ -42,18 +41,24 @@ _EXCEPTION = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)\w*(?:: .+)?)$", re.
 
 
 @dataclass(frozen=True)
-class _Save:
-    """A job. Without `quantize` the ops stay in float, and the script quantizes them."""
+class _Save(Job):
+    """Without `quantize` the ops stay in float, and the script quantizes them."""
 
     lower: Lower
     samples: Samples
     quantize: bool
-    timeout: float
+
+    @property
+    def timeout(self) -> float:
+        return self.lower.timeout
+
+    def if_lost(self, lost: WorkerLost, stage: str) -> None:
+        return None if self.quantize else super().if_lost(lost, stage)
 
     def __call__(self) -> dict[str, bytes] | None:
         """None if quantizing raises, which is then the fault to show."""
-        snapshot, region = self.lower.snapshot, self.lower.region
-        model, contents = snapshot.model, snapshot.contents()
+        stored, region = self.lower.stored, self.lower.region
+        model, contents = stored.model, stored.contents()
         program = source = model.region(region.units)
         if self.quantize:
             try:
@@ -69,10 +74,10 @@ class _Save:
 
     def _inputs(self, region: Program) -> Iterator[list[Any]]:
         """Those of the first call of each extreme, where a fault may hide, and of the first few."""
-        snapshot, samples = self.lower.snapshot, self.samples
+        stored, samples = self.lower.stored, self.samples
         chosen = [0, *samples.one_of_each, *range(1, _SAMPLES)][:_SAMPLES]
         calls = (samples[position] for position in samples.order[: max(chosen) + 1])
-        values = float_values(snapshot.model, snapshot.contents(), list(region.inputs), calls)
+        values = float_values(stored.model, stored.contents(), list(region.inputs), calls)
         for call, inputs in enumerate(values):
             if call in chosen:
                 yield [value.clone() if torch.is_tensor(value) else value for value in inputs]
@@ -98,13 +103,10 @@ def reproducer(engine: Engine, now: PlacedModel, finding: Finding, work: Work) -
 def _files(engine: Engine, job: Lower, work: Work) -> dict[str, bytes]:
     """The job's region, quantized if its quantizer gets that far, with the script."""
 
-    def save(quantize: bool) -> dict[str, bytes] | WorkerLost | None:
-        saving = _Save(job, engine.samples, quantize, job.timeout)
-        key = engine.key("reproducer", job.region, quantize)
-        return engine.scheduler.run({key: saving}, work, "narrowing")[0]
+    def save(quantize: bool) -> Any:
+        return engine.jobs.run([_Save(job, engine.samples, quantize)], work, "narrowing")[0]
 
-    files = save(True)
-    return files if isinstance(files, dict) else intact([save(False)], "saving")[0]
+    return save(True) or save(False)
 
 
 def _script(adapter: Adapter, program: Program, quantizes: bool) -> dict[str, bytes]:

@@ -13,12 +13,13 @@ from hetq.export.built import Built
 from hetq.export.text import templates, versions, zipped
 from hetq.graph.model import QParams
 from hetq.ir.float_model import FloatModel
-from hetq.ir.program import Program, Ref, Step, map_leaves
+from hetq.ir.program import Program, Ref, Step
 from hetq.ir.stored import StoredModel
-from hetq.jobs.scheduler import intact
+from hetq.jobs.job import Job
 from hetq.link.splice import splice
 from hetq.partition.answers import Handoff
 from hetq.partition.settle import Part
+from hetq.trees import map_leaves
 
 
 @dataclass(frozen=True)
@@ -30,31 +31,29 @@ class _Saved:
 
 
 @dataclass(frozen=True)
-class _SaveRegion:
+class _SaveRegion(Job):
     lower: Lower
-    timeout: float
 
     def __call__(self) -> _Saved:
-        region, snapshot = self.lower.region, self.lower.snapshot
-        contents = snapshot.contents()
+        region, stored = self.lower.region, self.lower.stored
+        contents = stored.contents()
         program = regions.with_sizes(regions.quantized(self.lower, contents))
-        gives = output_names(snapshot.model.region(region.units).returned, region.handoff)
+        gives = output_names(stored.model.region(region.units).returned, region.handoff)
         file = regions.pt2(program, contents)
         return _Saved(file, tuple(program.inputs), gives, spelling(region.adapter))
 
 
 @dataclass(frozen=True)
-class _SaveSignature:
+class _SaveSignature(Job):
     """The model's inputs, and an empty tensor for each output that a region gives."""
 
-    snapshot: StoredModel
+    stored: StoredModel
     ends: Mapping[str, QParams]
-    timeout: float
 
     def __call__(self) -> bytes:
         from hetq.upstream.private_names import load_trees
 
-        model = self.snapshot.model
+        model = self.stored.model
         bare, names = splice(model, (), self.ends), _outputs(model, self.ends)
         empty = {
             position: Step(f"output_{position}", "aten.empty.memory_format", ([0],), {}, None)
@@ -64,23 +63,17 @@ class _SaveSignature:
         outputs = (Ref(empty[n].name) if n in empty else out for n, out in enumerate(bare.outputs))
         program = replace(bare, steps=tuple(empty.values()), outputs=tuple(outputs))
         trees = model.trees and load_trees(model.trees)
-        return regions.pt2(program, self.snapshot.contents(), model.state, model.writes, trees)
+        return regions.pt2(program, self.stored.contents(), model.state, model.writes, trees)
 
 
 def script(built: Built, stem: str) -> dict[str, bytes]:
     engine, parts, ends = built.engine, built.linked.partition.parts, built.linked.ends
     trims = list(map(_left_to_linker, parts, built.confirmed.partition.parts))
-    timeout = engine.prepared.timeout(list(engine.model.reads))
-    jobs: dict[str, Any] = {
-        engine.key("signature", sorted(ends.items())): _SaveSignature(
-            engine.prepared.snapshot, dict(ends), timeout
-        )
-    }
+    jobs: list[Job] = [_SaveSignature(engine.stored, dict(ends))]
     for part, trim in zip(parts, trims, strict=True):
         region = part.region if trim == Handoff() else replace(part.region, handoff=Handoff())
-        job = engine.job(region)
-        jobs[engine.key("script", region)] = _SaveRegion(job, job.timeout)
-    signature, *saved = intact(engine.scheduler.run(jobs, built.work, "linking"), "exporting")
+        jobs.append(_SaveRegion(engine.job(region)))
+    signature, *saved = engine.jobs.run(jobs, built.work, "linking")
 
     layout = _layout(engine.model, ends, parts) | {
         "regions": list(map(_wiring, parts, saved, trims))
@@ -101,9 +94,8 @@ def script(built: Built, stem: str) -> dict[str, bytes]:
 
 def _left_to_linker(linked: Part, confirmed: Part) -> Handoff:
     """As in a build, q/dq ops outside the delegates are removed only after lowering."""
-    assert confirmed.answer.lowered
     handoff = linked.region.handoff
-    return handoff if is_exposed(confirmed.answer.lowered, handoff) else Handoff()
+    return handoff if is_exposed(confirmed.lowered, handoff) else Handoff()
 
 
 def _wiring(part: Part, saved: _Saved, trim: Handoff) -> dict[str, Any]:
@@ -131,10 +123,9 @@ def _layout(
 
 
 def _given(part: Part) -> Iterator[tuple[str, Any]]:
-    assert part.answer.lowered
-    edge: Program = part.answer.lowered.edge
+    edge: Program = part.lowered.edge
     values = map_leaves(edge.outputs, Ref, lambda ref: edge.values[ref.name])
-    return zip(part.answer.lowered.gives, values, strict=True)
+    return zip(part.lowered.gives, values, strict=True)
 
 
 def _outputs(model: FloatModel, ends: Mapping[str, QParams]) -> list[str | None]:

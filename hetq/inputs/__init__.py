@@ -9,14 +9,12 @@ if TYPE_CHECKING:
     from hetq.inputs.data.load import DataSource, load_data
     from hetq.inputs.models.load import ModelSource, load_model
     from hetq.inputs.values import Data, Model
-    from hetq.ir.stored import Sample
 
 __all__ = [
     "Data",
     "DataSource",
     "Model",
     "ModelSource",
-    "Sample",
     "demo_names",
     "load_data",
     "load_model",
@@ -27,6 +25,6 @@ __all__ = [
 _LAZY = {
     **dict.fromkeys(["DataSource", "load_data"], "hetq.inputs.data.load"),
     **dict.fromkeys(["ModelSource", "load_model"], "hetq.inputs.models.load"),
-    **dict.fromkeys(["Data", "Model", "Sample"], "hetq.inputs.values"),
+    **dict.fromkeys(["Data", "Model"], "hetq.inputs.values"),
 }
 __getattr__ = lazy_names(__name__, _LAZY)

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
 from hetq.errors import InputError, nearest
 from hetq.inputs.limits import MAX_UNPACKED_BYTES, check_bytes
 from hetq.ir.stored import Sample
 from hetq.upstream.pt2.lookup import field_names
 from hetq.upstream.pt2.sizes import solve_axis
+from hetq.upstream.torch_names import pytree
 
 
 @dataclass(frozen=True)

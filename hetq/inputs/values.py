@@ -8,10 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from hetq.ir.stored import Sample
 from hetq.plan import Plan
-
-Sample = tuple[Tensor | int | float | bool | str | None, ...]
-"""The inputs of one call: flat, in the order of the program's user inputs."""
 
 
 class Preprocessing(BaseModel):

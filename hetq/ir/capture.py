@@ -11,10 +11,11 @@ from torch.export import ExportedProgram
 
 from hetq.ir import ops
 from hetq.ir.origin import origins
-from hetq.ir.program import Program, Ref, Spec, Step, Symbol, Weight, map_leaves
+from hetq.ir.program import Program, Ref, Spec, Step, Symbol, Weight
 from hetq.ir.provenance import scope_of, source_of
 from hetq.ir.qparams import qparams_of
 from hetq.ir.tensors import Contents
+from hetq.trees import map_leaves
 from hetq.upstream.shapes import depends_on_data, example_size
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -8,7 +8,8 @@ from typing import Any
 
 from hetq.graph.model import Graph, Node, NodeKind, Tensor
 from hetq.ir import ops
-from hetq.ir.program import Compiled, Program, Ref, Spec, Step, Weight, leaves
+from hetq.ir.program import Compiled, Program, Ref, Spec, Step, Weight
+from hetq.trees import leaves
 
 _ROLES = {"cond": ("true", "false"), "while_loop": ("condition", "body")}
 

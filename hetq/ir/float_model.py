@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
-from torch.utils import _pytree as pytree
 
 from hetq.errors import InputError
 from hetq.ir import ops
 from hetq.ir.capture import Capture, lifted_tensors
 from hetq.ir.materialize import Materializer
-from hetq.ir.program import GETITEM, Program, Ref, Spec, Step, Weight, map_leaves
+from hetq.ir.program import GETITEM, Program, Ref, Spec, Step, Weight
 from hetq.ir.tensors import Contents
+from hetq.trees import map_leaves
+from hetq.upstream.torch_names import pytree, schema_of
 
 _WRITES = (
     OutputKind.BUFFER_MUTATION,
@@ -204,7 +205,7 @@ def _out_of_place(program: Program) -> Program | None:
     for step in program.steps:
         if step.op.startswith("higher_order.") and step.base not in ("cond", "while_loop"):
             return None
-        schema = getattr(ops.resolve(step.op), "_schema", None)
+        schema = schema_of(ops.resolve(step.op))
         if step.base.endswith("dropout_") and not step.args[2]:
             step = replace(step, op=step.op.replace("dropout_", "dropout"))  # it writes nothing
         elif schema and schema.is_mutable:
@@ -229,7 +230,7 @@ def _out_of_place(program: Program) -> Program | None:
 
 def _aliases(step: Step) -> bool:
     """Whether the result may share memory with an input."""
-    schema = getattr(ops.resolve(step.op), "_schema", None)
+    schema = schema_of(ops.resolve(step.op))
     if schema is None or "dropout" in step.base or step.base == "type_as":
         return True
     return any(result.alias_info for result in schema.returns)

@@ -1,14 +1,25 @@
-"""Putting a backend's kernels in place of the calls that stand for them."""
+"""Putting what a delegate call stands for in its place."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
-from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Step, map_leaves
+from hetq.ir.program import DELEGATE, GETITEM, Compiled, Program, Ref, Step
+from hetq.trees import map_leaves
 
 
-def inlined(program: Program) -> tuple[Program, dict[str, Step]]:
-    """The program with each run of kernels opened, and for each kernel the call that held it."""
+def kernels_of(compiled: Compiled) -> Program | None:
+    """What takes the call's place in the `.pte`, for a backend that has no delegate."""
+    if compiled.kernels:
+        import_module(compiled.kernels.library)
+    return compiled.kernels and compiled.kernels.program
+
+
+def inlined(
+    program: Program, inside: Callable[[Compiled], Program | None] = lambda compiled: compiled.body
+) -> tuple[Program, dict[str, Step]]:
+    """The program with each call opened that has an inside, and for each new step its call."""
     held: dict[str, Any] = {}
     steps, calls = list[Step](), {}
 
@@ -17,19 +28,17 @@ def inlined(program: Program) -> tuple[Program, dict[str, Step]]:
 
     for step in program.steps:
         step = step.mapped(Ref, outer) if held else step
-        if step.op == DELEGATE and (kernels := step.args[0].kernels):
-            import_module(kernels.library)
-            run: Program = kernels.program
-            local = dict(zip(run.inputs, step.args[1:], strict=True))
-            local |= {kernel.name: Ref(f"{step.name}_{kernel.name}") for kernel in run.steps}
+        if step.op == DELEGATE and (body := inside(step.args[0])):
+            local = dict(zip(body.inputs, step.args[1:], strict=True))
+            local |= {part.name: Ref(f"{step.name}_{part.name}") for part in body.steps}
 
             def inner(ref: Ref, local: dict[str, Any] = local) -> Any:
                 return local[ref.name]
 
-            for kernel in run.steps:
-                steps.append(replace(kernel.mapped(Ref, inner), name=local[kernel.name].name))
+            for part in body.steps:
+                steps.append(replace(part.mapped(Ref, inner), name=local[part.name].name))
                 calls[steps[-1].name] = step
-            held[step.name] = map_leaves(run.outputs, Ref, inner)
+            held[step.name] = map_leaves(body.outputs, Ref, inner)
         elif step.op == GETITEM and isinstance(step.args[0], tuple):
             held[step.name] = step.args[0][step.args[1]]
         else:

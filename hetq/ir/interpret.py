@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from hetq.ir import ops
-from hetq.ir.program import Program, Ref, Step, Weight, leaves, map_leaves
+from hetq.ir.program import DELEGATE, Program, Ref, Step, Weight
 from hetq.ir.tensors import Contents
+from hetq.trees import leaves, map_leaves
 
 
 class Interpreter:
@@ -36,6 +37,8 @@ class Interpreter:
         return tuple(map_leaves(program.outputs, (Ref, Weight), argument))
 
     def call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if step.op == DELEGATE:  # simulated, by the ops that it was compiled from
+            return self.run(args[0].body, args[1:])
         return (EAGER.get(step.op) or ops.resolve(step.op))(*args, **kwargs)
 
 

@@ -8,18 +8,17 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._export.verifier import TrainingIRVerifier
-from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as sig
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, compute_unbacked_bindings
-from torch.utils import _pytree as pytree
 
 from hetq.ir import ops
 from hetq.ir.origin import module_stack
-from hetq.ir.program import Compiled, Program, Ref, Spec, Step, Weight, leaves, map_leaves
+from hetq.ir.program import Compiled, Program, Ref, Spec, Step, Weight
 from hetq.ir.tensors import Contents
+from hetq.trees import leaves, map_leaves
 from hetq.upstream import inference, shapes
+from hetq.upstream.torch_names import FakeTensorMode, TrainingIRVerifier, pytree
 
 
 class Materializer:

@@ -54,14 +54,14 @@ def family_of(target: Any) -> str:
 
 @cache
 def name_of(target: Any) -> str:
-    import torch
+    from hetq.upstream.torch_names import HigherOrderOperator, OpOverload, aten_op
 
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, OpOverload):
         return str(target)
-    if isinstance(target, torch._ops.HigherOrderOperator):
+    if isinstance(target, HigherOrderOperator):
         return f"higher_order.{target.name()}"
     if hasattr(target, "to_out_variant"):
-        return f"edge.{target._op}"
+        return f"edge.{aten_op(target)}"
     name = getattr(target, "__name__", "")
     for prefix in _PYTHON_MODULES:
         if getattr(import_module(prefix), name, None) is target:
@@ -77,11 +77,13 @@ def name_of(target: Any) -> str:
 def resolve(name: str) -> Any:
     import torch
 
+    from hetq.upstream.torch_names import edge_ops
+
     prefix, *path = name.split(".")
     if name == ALLOC:
         return import_module("executorch.exir.memory").alloc
     if prefix == "edge":
-        return reduce(getattr, path, import_module("executorch.exir.dialects._ops").ops.edge)
+        return reduce(getattr, path, edge_ops())
     if prefix in (*_PYTHON_MODULES, "builtins"):
         return getattr(import_module(prefix), path[0])
     if prefix == "torchvision":
@@ -93,7 +95,7 @@ def resolve(name: str) -> Any:
 
 @cache
 def parameters_of(target: Any) -> tuple[str, ...]:
-    schema = getattr(getattr(target, "_op", None), "_schema", None) or getattr(
-        target, "_schema", None
-    )
+    from hetq.upstream.torch_names import schema_of
+
+    schema = schema_of(target)
     return tuple(argument.name for argument in schema.arguments) if schema else ()

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from hetq.graph.model import ModuleCall, QParams
+from hetq.trees import leaves, map_leaves
 
 # A saved program is described before either is imported.
 if TYPE_CHECKING:
@@ -205,24 +206,3 @@ class Program:
 
 def is_float(value: Any) -> bool:
     return isinstance(value, Spec) and value.dtype.is_floating_point
-
-
-# torch's pytree would do for these two, at ten times the cost on the path of every edit.
-def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, (tuple, list, dict)):
-        for branch in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(branch)
-    else:
-        yield tree
-
-
-def map_leaves(tree: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
-    if isinstance(tree, kind):
-        return change(tree)
-    if isinstance(tree, list):
-        return [map_leaves(branch, kind, change) for branch in tree]
-    if isinstance(tree, tuple):
-        return tuple(map_leaves(branch, kind, change) for branch in tree)
-    if isinstance(tree, dict):
-        return {key: map_leaves(branch, kind, change) for key, branch in tree.items()}
-    return tree

@@ -1,99 +1,51 @@
-"""A model and its samples in files, which each worker maps instead of receiving a copy."""
+"""A float model with its weights in a blob, as jobs take it, and calling it sample by sample."""
 
-import math
-import mmap
+import os
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 
-from hetq.files import scratch_space
+from hetq.ir.describe import macs
 from hetq.ir.float_model import FloatModel
 from hetq.ir.interpret import Interpreter
-from hetq.ir.program import Program, Ref, Weight, map_leaves
-from hetq.ir.stored import Sample
-from hetq.ir.tensors import Contents, raw
+from hetq.ir.program import Program, Ref, Weight
+from hetq.ir.tensors import Contents
+from hetq.jobs.blobs import Blob
 from hetq.jobs.worker import checkpoint
 
-_ALIGNMENT = 64
+Sample = tuple[torch.Tensor | int | float | bool | str | None, ...]
+"""The inputs of one call: flat, in the order of the program's user inputs."""
 
 
 @dataclass(frozen=True)
-class _Stored:
-    offset: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Stash:
-    """Values whose tensors are in one file. `digest` covers all of it."""
-
-    path: str
-    digest: str
-    count: int
+class StoredModel:
+    blob: Blob
+    macs: int
 
     @staticmethod
-    @scratch_space()
-    def write(path: Path, values: Iterable[Any]) -> "Stash":
-        digest = xxhash.xxh3_128()
-        with path.open("wb") as file:
-            file.write(bytes(_ALIGNMENT))  # an empty file cannot be mapped
-
-            def store(tensor: torch.Tensor) -> _Stored:
-                stored = _Stored(file.tell(), tensor.dtype, tuple(tensor.shape))
-                digest.update(data := raw(tensor))
-                file.write(data)
-                file.write(bytes(_ALIGNMENT - len(data) % _ALIGNMENT))
-                return stored
-
-            index = [map_leaves(value, torch.Tensor, store) for value in values]
-        digest.update(repr(index).encode())
-        path.with_suffix(".index").write_bytes(pickle.dumps(index))
-        return Stash(str(path), digest.hexdigest(), len(index))
-
-    def __getitem__(self, position: int) -> Any:
-        """The mapping is private, so a pass that writes to a weight harms no other job."""
-        with Path(self.path).open("rb") as file:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-
-        def tensor(stored: _Stored) -> torch.Tensor:
-            # Not views of one tensor, since a deep copy of a view copies all of its storage.
-            if not (count := math.prod(stored.shape)):
-                return torch.empty(stored.shape, dtype=stored.dtype)
-            flat = torch.frombuffer(data, dtype=stored.dtype, count=count, offset=stored.offset)
-            return flat.view(stored.shape)
-
-        return map_leaves(_index(self)[position], _Stored, tensor)
-
-
-@lru_cache(maxsize=8)
-def _index(stash: Stash) -> list[Any]:
-    return pickle.loads(Path(stash.path).with_suffix(".index").read_bytes())
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A float model with its weights."""
-
-    stash: Stash
-
-    @staticmethod
-    def write(path: Path, model: FloatModel, contents: Contents) -> "Snapshot":
+    def write(model: FloatModel, contents: Contents) -> "StoredModel":
         keys = [weight.key for weight in weights_of(model.program, model.state.values())]
-        return Snapshot(Stash.write(path, [model, {key: contents[key] for key in keys}]))
+        work = sum(macs(model.program, step) for step in model.program.steps)
+        return StoredModel(Blob.write([model, {key: contents[key] for key in keys}]), work)
 
     @property
     def model(self) -> FloatModel:
-        return _index(self.stash)[0]
+        return self.blob[0]
+
+    def timeout(self, units: Iterable[str] | None = None, calls: int = 1) -> float:
+        """Seconds after which a job on these units, or all, is hung: some 20 times its need."""
+        if fixed := os.environ.get("HETQ_TIMEOUT"):
+            return float(fixed)
+        model = self.model
+        steps = [step for unit in units or model.steps for step in model.steps[unit]]
+        weights = sum(model.program.nbytes(w.spec) for step in steps for w in step.find(Weight))
+        return 60 + 2 * len(steps) + weights / 2e5 + calls * (self.macs / 2e8 + len(steps) / 100)
 
     def contents(self, extra: Mapping[str, Any] = {}) -> Contents:
-        return Contents({**self.stash[1], **extra}, self.stash[1])
+        return Contents({**self.blob.mapped(1), **extra}, self.blob.mapped(1))
 
     def with_added(self, pickled: Iterable[bytes]) -> Contents:
         """With what lowerings added: new weights, and compiled code."""

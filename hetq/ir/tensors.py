@@ -7,11 +7,7 @@ import torch
 import xxhash
 
 from hetq.ir.program import Spec, Weight
-
-
-def raw(tensor: torch.Tensor) -> memoryview:
-    """A tensor's bytes in row-major order, copied only if they are not so already."""
-    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data
+from hetq.jobs.blobs import raw
 
 
 class Contents:

@@ -15,10 +15,11 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future, InvalidStateError
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any
 
 import psutil
 
+from hetq.jobs.job import WorkerLost
 from hetq.jobs.worker import WarmUp, pickled, send
 
 _PATIENCE = 3.0
@@ -26,16 +27,6 @@ _PATIENCE = 3.0
 _STIRRING = 0.02
 """CPU seconds between two looks at a late job, under which it is not working."""
 _MOST_WORKERS = 8
-
-
-class WorkerLost(Exception):
-    """The job's process died, or was killed for taking too long."""
-
-    def __init__(self, kind: Literal["crashed", "killed", "hung"], how: str, output: str) -> None:
-        super().__init__(kind, how, output)
-        self.kind = kind
-        self.how = how
-        self.output = output
 
 
 @dataclass

@@ -2,16 +2,18 @@
 
 import logging
 import warnings
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 
 
 @cache
-def load_stack() -> None:
-    """Imports what every job needs."""
+def load_stack() -> Callable[[], None]:
+    """Imports what jobs need, which lies above this layer. Gives what to call after each job."""
     warnings.simplefilter("ignore")
     logging.getLogger("torch").setLevel(logging.ERROR)
     for module in ("hetq.compile.lower", "hetq.link.emit"):
         import_module(module)
     import_module("hetq.upstream.shortcuts").fitting()
     import_module("hetq.upstream.etdump").use_one_thread()
+    return import_module("hetq.upstream.leaks").forget_graphs

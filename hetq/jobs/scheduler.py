@@ -1,27 +1,14 @@
-"""Jobs in flight: each is started once, and stopped as soon as nobody wants it."""
+"""The one way to run a job: from the cache if it can be, else once, and only while it is wanted."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from typing import Any
 
 from hetq.errors import HetqError, Superseded
-from hetq.jobs.job import WorkerLost
-
-
-@dataclass(frozen=True, eq=False)
-class Work:
-    """On whose behalf jobs run."""
-
-    current: Callable[[], bool] = lambda: True
-    """False once the plan or the data has changed."""
-    report: Callable[[Any, int, int], None] = lambda stage, done, total: None
-    """Takes the stage, and how many of how many jobs are done."""
-
-
-ALWAYS = Work()
-"""The owner of jobs that serve every plan."""
+from hetq.jobs.cache import Cache
+from hetq.jobs.job import Job, Work, WorkerLost
 
 
 @dataclass(eq=False)
@@ -31,25 +18,27 @@ class Flight:
     owners: set[Work] = field(default_factory=set)
     landed: bool = False
     outcome: Any = None
-    """The job's result, or the `WorkerLost`."""
     error: BaseException | None = None
 
 
 class Scheduler:
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+    def __init__(self, executor: Executor, cache: Cache) -> None:
+        self._executor, self.cache = executor, cache
         self._changed = threading.Condition()
         self._flights: dict[str, Flight] = {}
 
+    def run(self, jobs: Sequence[Job], work: Work, stage: str) -> list[Any]:
+        """Their outcomes, in order. `stage` is what progress and errors call this work."""
+        return self.wait([self.start(job, work, stage) for job in jobs], work, stage)
+
     def start(
-        self,
-        key: str,
-        job: Callable[[], Any],
-        owner: Work,
-        on_landing: Callable[[Any], Any] = lambda outcome: outcome,
+        self, job: Job, owner: Work, stage: str, then: Callable[[Any], None] = lambda outcome: None
     ) -> Flight:
-        """Joins the flight with this key if there is one. `on_landing` may change the outcome."""
-        background = getattr(job, "background", False)
+        """Joins the flight of an equal job if there is one. Else `then` is told the outcome."""
+        key, background = job.key, getattr(job, "background", False)
+        if job.cached and (known := self.cache.get(key)) is not None:
+            then(known)
+            return Flight(Future(), background, landed=True, outcome=known)
         with self._changed:
             flight = self._flights.get(key)
             if flight and flight.background and not background:
@@ -61,10 +50,13 @@ class Scheduler:
 
         def land(future: Future[Any]) -> None:
             try:
-                error = future.exception()
-                new.outcome = on_landing(
-                    error if isinstance(error, WorkerLost) else future.result()
-                )
+                if isinstance(lost := future.exception(), WorkerLost):
+                    new.outcome = job.if_lost(lost, stage)
+                else:
+                    new.outcome = future.result()
+                    if job.keeps(new.outcome):
+                        self.cache.put(key, new.outcome)
+                then(new.outcome)
             except BaseException as error:
                 new.error = error
             with self._changed:
@@ -104,9 +96,6 @@ class Scheduler:
                 work.report(stage, done, len(flights))
         return [flight.outcome for flight in flights]
 
-    def run(self, jobs: Mapping[str, Callable[[], Any]], work: Work, stage: str) -> list[Any]:
-        return self.wait([self.start(key, job, work) for key, job in jobs.items()], work, stage)
-
     def release(self, work: Work, but: Collection[Flight] = ()) -> None:
         """Ends `work`'s interest in other flights, and cancels those that no current work wants.
 
@@ -129,11 +118,3 @@ class Scheduler:
         """Makes those who wait ask whether their work is still current."""
         with self._changed:
             self._changed.notify_all()
-
-
-def intact(outcomes: list[Any], stage: str) -> list[Any]:
-    """For jobs in which a lost worker is no backend's fault."""
-    for outcome in outcomes:
-        if isinstance(outcome, WorkerLost):
-            raise HetqError(f"A worker {outcome.how} while {stage}. {outcome.output}".strip())
-    return outcomes

@@ -80,9 +80,8 @@ def serve() -> None:
     sys.modules["triton"] = None  # type: ignore[assignment]
     gc.disable()
     from hetq.jobs.preload import load_stack
-    from hetq.upstream.leaks import forget_graphs
 
-    load_stack()
+    forget_graphs = load_stack()
     gc.freeze()
     # Tracing makes many small objects and few cycles; look for those between jobs.
     gc.set_threshold(200_000, 20, 20)

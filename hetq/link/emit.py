@@ -3,21 +3,21 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from executorch.exir import EdgeCompileConfig, EdgeProgramManager, ExecutorchProgramManager
+from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch import fx
-from torch.utils import _pytree as pytree
 
 import hetq.upstream.runtime  # noqa: F401  (the emitter needs the quantized kernels' out variants)
 from hetq.backends import DelegateCode
 from hetq.ir import ops
-from hetq.ir.inlining import inlined
+from hetq.ir.inlining import inlined, kernels_of
 from hetq.ir.materialize import Materializer
 from hetq.ir.program import DELEGATE, Compiled, Program, Step, Weight
 from hetq.ir.tensors import Contents
+from hetq.upstream.private_names import load_trees, unverified
 
-_CONFIG = EdgeCompileConfig(_check_ir_validity=False)
+_CONFIG = unverified()
 
 
 class _Outputs:
@@ -64,7 +64,7 @@ def executorch_program(
 
     Each kernel of a run gets one of the handles of the call that stands for the run.
     """
-    edge, held_by = inlined(edge)
+    edge, held_by = inlined(edge, kernels_of)
 
     def delegate(compiled: Compiled, outputs: Callable[[], Any]) -> LoweredBackendModule:
         code: DelegateCode = contents[compiled.key]
@@ -81,7 +81,7 @@ def executorch_program(
     exported = materializer.exported(
         state,
         writes,
-        trees and (pytree.treespec_loads(trees[0]), pytree.treespec_loads(trees[1])),
+        trees and load_trees(trees),
         edge_verifiers(),
     )
     for node in exported.graph.find_nodes(op="placeholder"):

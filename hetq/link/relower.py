@@ -24,9 +24,9 @@ def hand_off(
         handoffs = plan_handoffs(engine.model, plan, parts, refused)
         wanted = list(zip(parts, handoffs.parts, strict=True))
         again = {
-            replace(part.region, handoff=handoff): _lowered(part)
+            replace(part.region, handoff=handoff): part.lowered
             for part, handoff in wanted
-            if not is_exposed(_lowered(part), handoff)
+            if not is_exposed(part.lowered, handoff)
         }
         answers = engine.lower(list(again), work, "linking")
         failed = [
@@ -39,7 +39,7 @@ def hand_off(
         )
 
     def linked(part: Part, handoff: Handoff) -> Part:
-        region, one = replace(part.region, handoff=handoff), _lowered(part)
+        region, one = replace(part.region, handoff=handoff), part.lowered
         if region in answers:
             return Part(part.target, region, answers[region])
         return Part(part.target, region, replace(part.answer, lowered=trimmed(one, handoff)))
@@ -55,11 +55,6 @@ def trimmed(one: Lowered, handoff: Handoff) -> Lowered:
         edge=with_handoff(one.edge, one.gives, handoff),
         gives=output_names(one.gives, handoff),
     )
-
-
-def _lowered(part: Part) -> Lowered:
-    assert part.answer.lowered
-    return part.answer.lowered
 
 
 def _alike(before: Lowered, after: Lowered | None) -> bool:

@@ -8,7 +8,8 @@ import torch
 from hetq.compile.ports import integer_name
 from hetq.graph.model import QParams
 from hetq.ir.float_model import FloatModel
-from hetq.ir.program import Program, Ref, Spec, Step, map_leaves
+from hetq.ir.program import Program, Ref, Spec, Step
+from hetq.trees import map_leaves
 
 
 def step_name(part: int, name: str) -> str:

@@ -7,9 +7,10 @@ from itertools import groupby
 from hetq.backends.registry import Adapter
 from hetq.ir import ops
 from hetq.ir.float_model import FloatModel
-from hetq.ir.program import Ref, Weight, map_leaves
-from hetq.jobs.cache import key_of
+from hetq.ir.program import Ref, Weight
+from hetq.jobs.job import key_of
 from hetq.partition.answers import Region, Rejection, Verdicts
+from hetq.trees import map_leaves
 
 _BLOCK = 64
 """The most units in a block."""

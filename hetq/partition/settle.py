@@ -4,12 +4,12 @@ Prediction and confirmation both run `settle`. They differ only in who answers f
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hetq.backends import registry
 from hetq.backends.registry import Adapter
 from hetq.calibrate.guards import Guards
-from hetq.partition.answers import Answer, Region, Rejection
+from hetq.partition.answers import Answer, Lowered, Region, Rejection
 from hetq.partition.regions import cut
 from hetq.plan import PORTABLE, Plan
 
@@ -18,7 +18,7 @@ _NOWHERE = ""
 
 
 @dataclass(frozen=True)
-class Move:
+class Departure:
     """A unit's leaving a target."""
 
     target: str
@@ -27,16 +27,24 @@ class Move:
 
 @dataclass(frozen=True)
 class Part:
-    target: str
+    """A region on its target. In a key, it stands for the region alone."""
+
+    target: str = field(repr=False)
     region: Region
-    answer: Answer
+    answer: Answer = field(repr=False)
+
+    @property
+    def lowered(self) -> Lowered:
+        """Only for a part that is known to have been lowered."""
+        assert self.answer.lowered
+        return self.answer.lowered
 
 
 @dataclass(frozen=True)
 class Partition:
     parts: tuple[Part, ...]
     """In running order."""
-    moves: Mapping[str, tuple[Move, ...]]
+    moves: Mapping[str, tuple[Departure, ...]]
     spared: Mapping[str, str]
     """Why a unit is kept in float on a target that quantizes."""
     stranded: tuple[str, ...]
@@ -58,12 +66,12 @@ def settle(
     adapters = {PORTABLE: registry.adapter(registry.PORTABLE_TARGET), **registry.adapters(plan)}
     adapters[_NOWHERE] = adapters[PORTABLE]
     where = {unit: requested.get(unit, plan.default) for unit in reads}
-    moves: dict[str, tuple[Move, ...]] = {}
+    moves: dict[str, tuple[Departure, ...]] = {}
     needless: dict[str, str] = {}
 
     def move(unit: str, rejection: Rejection) -> None:
         target = where[unit]
-        moves[unit] = (*moves.get(unit, ()), Move(target, rejection))
+        moves[unit] = (*moves.get(unit, ()), Departure(target, rejection))
         if adapters[target] == adapters[PORTABLE]:
             where[unit] = _NOWHERE
         else:

@@ -17,6 +17,7 @@ from hetq.ir import ops
 from hetq.ir.float_model import SourceModel
 from hetq.jobs.cache import Cache, cache_folder
 from hetq.jobs.pool import shared_workers
+from hetq.jobs.scheduler import Scheduler
 from hetq.partition.settle import Part
 from hetq.results.result import UNCALIBRATED, Finding
 
@@ -32,19 +33,19 @@ class OpenModel:
         self.lock = threading.RLock()
         self._executor = executor
         self._cache = Cache(cache_folder() / "results")
-        self._prepared: LowerableModel | None = None
+        self._lowerable: LowerableModel | None = None
 
     def engine(self, workload: "ModelWithData") -> Engine:
-        self._prepared = self._prepared or LowerableModel(self.source)
+        self._lowerable = self._lowerable or LowerableModel(self.source)
         example = self.model.example
         samples = workload.data.samples if workload.data else [] if example is None else [example]
-        return Engine(self._prepared, samples, self._executor or shared_workers(), self._cache)
+        return Engine(
+            self._lowerable, samples, Scheduler(self._executor or shared_workers(), self._cache)
+        )
 
     def close(self) -> None:
         with self.lock:
-            self.closed = True
-            if self._prepared:
-                self._prepared.close()
+            self.closed, self._lowerable = True, None
 
 
 class ModelWithData:
@@ -84,8 +85,8 @@ class ModelWithData:
         if self.eval_data is None:
             return self.calibration
         if self._evaluation is None:
-            samples = engine.prepared.samples(self.eval_data.samples)
-            held_out = samples.digest != engine.samples.digest
+            samples = engine.with_extremes(self.eval_data.samples)
+            held_out = samples.given != engine.samples.given
             labels = self.eval_data.labels
             self._evaluation = Evaluation(samples, labels, held_out, self._subject.metric)
         return self._evaluation
@@ -109,7 +110,7 @@ class ModelWithData:
 
     def retire(self) -> None:
         if self.started:
-            self.started.scheduler.close()
+            self.started.jobs.close()
 
 
 def _static(part: Part) -> bool:

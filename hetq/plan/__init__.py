@@ -1,11 +1,10 @@
 """Plans: targets, and the rules that put ops on them. Nothing in this package imports torch."""
 
 from hetq.plan.files import PlanSource, load_plan, parse_plan
-from hetq.plan.schema import PORTABLE, STARTER_PLAN, Plan, Require, Rule, Target
+from hetq.plan.schema import PORTABLE, Plan, Require, Rule, Target
 
 __all__ = [
     "PORTABLE",
-    "STARTER_PLAN",
     "Plan",
     "PlanSource",
     "Require",

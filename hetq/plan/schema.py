@@ -190,17 +190,3 @@ def json_schema() -> str:
     """The contents of docs/plan.schema.json."""
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return json.dumps(dialect | Plan.model_json_schema(), indent=2) + "\n"
-
-
-STARTER_PLAN = Plan(
-    targets={
-        "npu_a": Target(
-            backend="ethos-u", options={"target": "ethos-u85-256"}, quantization="int8"
-        ),
-        "npu_b": Target(backend="tosa", quantization="int8"),
-        "cpu": Target(backend="xnnpack", quantization="int8"),
-        "cpu_float": Target(backend="xnnpack", quantization="none"),
-    },
-    default="cpu",
-)
-"""The plan of a model that is opened without one."""

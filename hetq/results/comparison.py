@@ -10,14 +10,14 @@ from hetq.results.costs import Costs
 from hetq.results.result import Result
 
 
-class Move(NamedTuple):
+class MovedOp(NamedTuple):
     node: str
     module: str
     first: str
     second: str
 
 
-class Measure(NamedTuple):
+class Row(NamedTuple):
     name: str
     first: str
     second: str
@@ -26,9 +26,9 @@ class Measure(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    moves: tuple[Move, ...]
+    moves: tuple[MovedOp, ...]
     """The ops that really run on different targets."""
-    measures: tuple[Measure, ...]
+    measures: tuple[Row, ...]
 
 
 _MEASURES: Mapping[str, Callable[[Result], float | None]] = {
@@ -48,7 +48,7 @@ def compare(
     second_costs: Costs | None = None,
 ) -> Comparison:
     moves = (
-        Move(name, node.module, node.actual, second.nodes[name].actual)
+        MovedOp(name, node.module, node.actual, second.nodes[name].actual)
         for name, node in first.nodes.items()
         if node.actual != second.nodes[name].actual
     )
@@ -59,7 +59,7 @@ def compare(
     )
 
 
-def _accuracies(first: Accuracy | None, second: Accuracy | None) -> Iterator[Measure]:
+def _accuracies(first: Accuracy | None, second: Accuracy | None) -> Iterator[Row]:
     def rounded(accuracy: Accuracy | None) -> float | None:
         db = accuracy and accuracy.sqnr_db
         return round(db, 1) if db is not None and math.isfinite(db) else None
@@ -74,20 +74,20 @@ def _accuracies(first: Accuracy | None, second: Accuracy | None) -> Iterator[Mea
     )
     if first and second and (a := first.metric) and (b := second.metric):
         change = f"{b.value - a.value:+.4g}" if a.value != b.value else ""
-        yield Measure(a.name, f"{a.value:.4g}", f"{b.value:.4g}", change)
+        yield Row(a.name, f"{a.value:.4g}", f"{b.value:.4g}", change)
 
 
-def _costs(first: Costs, second: Costs) -> Iterator[Measure]:
+def _costs(first: Costs, second: Costs) -> Iterator[Row]:
     """A change is given only between totals that both cover the whole program."""
     for name, a, b in (
         ("Time on this host (measured)", first.host, second.host),
         ("Time on the device (estimated)", first.device, second.device),
     ):
         alike = a.complete and b.complete and a.seconds
-        yield Measure(name, str(a), str(b), f"{b.seconds / a.seconds - 1:+.0%}" if alike else "")
+        yield Row(name, str(a), str(b), f"{b.seconds / a.seconds - 1:+.0%}" if alike else "")
 
 
-def _measure(name: str, first: float | None, second: float | None) -> Measure:
+def _measure(name: str, first: float | None, second: float | None) -> Row:
     change = round(second - first, 1) if first is not None and second is not None else 0
     before, after = ("–" if value is None else f"{value:,}" for value in (first, second))
-    return Measure(name, before, after, f"{change:+,}" if change else "")
+    return Row(name, before, after, f"{change:+,}" if change else "")

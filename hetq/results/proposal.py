@@ -21,6 +21,7 @@ class Goal(BaseModel):
 
     min_sqnr_db: float | None = None
     max_top1_drop: float | None = Field(default=None, ge=0, le=100)
+    max_metric_drop: float | None = Field(default=None, ge=0)
     max_pte_bytes: int | None = Field(default=None, gt=0)
     max_sram_bytes: int | None = Field(default=None, gt=0)
     max_delegates: int | None = Field(default=None, ge=0)
@@ -48,8 +49,11 @@ class Goal(BaseModel):
     def require(self, plan: Plan) -> Require:
         given = self.model_dump(include=set(Require.model_fields), exclude_none=True)
         require = plan.require.model_copy(update=given)
-        if require.min_sqnr_db is None and require.max_top1_drop is None:
-            raise InputError("A search needs a floor: a least SQNR, or a greatest drop in top-1.")
+        floors = {"min_sqnr_db", "max_top1_drop", "max_metric_drop", "min_agreement"}
+        if not require.model_dump(include=floors, exclude_none=True):
+            raise InputError(
+                "A search needs a floor: a least SQNR, or a greatest drop in top-1 or your metric."
+            )
         return require
 
 

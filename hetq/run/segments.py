@@ -1,8 +1,7 @@
 """Running an Edge program's compiled bytes, and checking each delegate. This runs in a worker."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -10,16 +9,15 @@ import torch
 
 from hetq.backends.registry import Adapter
 from hetq.ir import ops
-from hetq.ir.inlining import inlined
 from hetq.ir.interpret import Interpreter
-from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Spec, Step, Weight, map_leaves
+from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.jobs.worker import checkpoint
-from hetq.link.emit import emit
+from hetq.run.loop import Run
+from hetq.run.runners import in_torch, on_runtime, runner_of
 from hetq.run.sqnr import Divergence, Power
-from hetq.upstream import runtime
+from hetq.trees import map_leaves
 
-Run = Callable[[Sequence[Any]], Sequence[Any]]
 _RIGHT_DB = 25.0
 """Integer kernels approximate, with tables and fixed-point factors, but no worse than this."""
 _HALF_NOISE = 4e-5
@@ -101,38 +99,14 @@ class Segmented(Interpreter):
         return [(segment, self._runner(segment)) for segment in segments if segment.outputs]
 
     def _runner(self, segment: Program) -> Run:
-        first = segment.steps[0]
-        if first.op != DELEGATE and not self._portable_too:
-            return lambda inputs: Interpreter(self.contents).run(segment, inputs)
-        backend = self._adapters[first.name].create() if first.op == DELEGATE else None
-        if backend is None or backend.runs_on == "runtime":
-            method = runtime.load(emit(segment, self.contents))
-            return lambda inputs: method(_laid_out(segment, inputs))
-        if backend.runs_on is None:
-            return lambda inputs: _Bodies(self.contents, Interpreter).run(segment, inputs)
-        if first.args[0].kernels:
-            kernels, _ = inlined(segment)
-            return lambda inputs: Interpreter(self.contents).run(
-                kernels, _laid_out(segment, inputs)
-            )
-
-        alone = _alone(segment)
-        code = replace(self.contents[first.args[0].key], pte=lambda: emit(alone, self.contents))
-
-        class OnReference(Interpreter):
-            def call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-                if step.op != DELEGATE:
-                    return super().call(step, args, kwargs)
-                assert backend
-                outputs = backend.run(code, _laid_out(alone, args[1:]))
-                return [_shaped(out, spec) for out, spec in zip(outputs, step.value, strict=True)]
-
-        return lambda inputs: OnReference(self.contents).run(segment, inputs)
+        if adapter := self._adapters.get(segment.steps[0].name):
+            return runner_of(adapter).load(segment, self.contents, adapter)
+        return (on_runtime if self._portable_too else in_torch)(segment, self.contents)
 
     def _check(self, segment: Program, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         call = segment.steps[0]
-        simulated = _Bodies(self.contents, Interpreter).run(segment, inputs)
-        unrounded = _Bodies(self.contents, _Unrounded).run(segment, inputs)
+        simulated = Interpreter(self.contents).run(segment, inputs)
+        unrounded = _Unrounded(self.contents).run(segment, inputs)
         body: Program = call.args[0].body
         for position, name in enumerate(segment.returned):
             result = body.outputs[segment.by_name[name].args[1]]
@@ -149,33 +123,6 @@ class Segmented(Interpreter):
             self._expected[call.name, position] += rounding + wanted.numel() * step**2 / 8
 
 
-class _Bodies(Interpreter):
-    """Runs the ops that each delegate was compiled from."""
-
-    def __init__(self, contents: Contents, inner: type[Interpreter]) -> None:
-        super().__init__(contents)
-        self._inner = inner(contents)
-
-    def call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if step.op == DELEGATE:
-            return self._inner.run(args[0].body, args[1:])
-        return super().call(step, args, kwargs)
-
-
-def _alone(segment: Program) -> Program:
-    """A segment's delegate, with an input for each argument and an output for each result."""
-    call = segment.steps[0]
-    specs = map_leaves(call.args[1:], Ref, lambda ref: segment.inputs[ref.name])
-    specs = map_leaves(specs, Weight, lambda weight: weight.spec)
-    inputs = {f"argument_{position}": spec for position, spec in enumerate(specs)}
-    results = [
-        Step(f"result_{position}", GETITEM, (Ref(call.name), position), {}, spec)
-        for position, spec in enumerate(call.value)
-    ]
-    steps = replace(call, args=(call.args[0], *map(Ref, inputs))), *results
-    return Program(inputs, steps, tuple(Ref(step.name) for step in results), segment.symbols)
-
-
 def _grid(last: Step | None) -> tuple[float, float]:
     """The zero of a delegate's output, and the distance between the values that it can take."""
     if last is None or last.qparams is None or last.qparams.dynamic:
@@ -183,15 +130,3 @@ def _grid(last: Step | None) -> tuple[float, float]:
     if last.base in ops.QUANTIZE:
         return last.qparams.zero_points[0], 1
     return 0, max(last.qparams.scales)
-
-
-def _shaped(output: torch.Tensor, spec: Spec) -> torch.Tensor:
-    static = all(isinstance(size, int) for size in spec.shape)
-    return (output.reshape(spec.shape) if static else output).to(spec.dtype)
-
-
-def _laid_out(program: Program, inputs: Sequence[Any]) -> list[Any]:
-    return [
-        runtime.laid_out(spec, value)
-        for spec, value in zip(program.inputs.values(), inputs, strict=True)
-    ]

@@ -1,11 +1,12 @@
 """The jobs that give each step of an Edge program its time, from the runtime's own ETDump."""
 
 import math
+import platform
 import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
@@ -13,18 +14,20 @@ from typing import TYPE_CHECKING, Any
 import sympy
 
 from hetq.calibrate.samples import Samples
-from hetq.calibrate.statistics import call_order
 from hetq.compile.ports import integer_name
 from hetq.errors import InputError
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
-from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Spec, Step, map_leaves
+from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Spec, Step
 from hetq.ir.stored import StoredModel, float_values
 from hetq.ir.tensors import Contents
+from hetq.jobs.job import Job
 from hetq.jobs.worker import checkpoint
 from hetq.link.program import Linked
 from hetq.partition.settle import Part
-from hetq.run.loop import quantized
+from hetq.run.loop import laid_out, quantized
+from hetq.run.runners import runner_of
+from hetq.trees import map_leaves
 
 if TYPE_CHECKING:
     from hetq.upstream.etdump import Instruction
@@ -35,27 +38,30 @@ _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 30, 1.0
 
 
 @dataclass(frozen=True)
-class TimeOnHost:
+class TimeOnHost(Job):
     """Runs all that this host can of each part, and gives each step's fastest time.
 
     The parts run in turn as one program, so that a busy spell slows them alike, and none finds
     its weights still in the processor's cache.
     """
 
-    snapshot: StoredModel
+    cached = True
+    stored: StoredModel
     parts: Sequence[Part]
     samples: Samples
-    timeout: float
+    host: str = field(default_factory=platform.node)
+
+    @property
+    def timeout(self) -> float:
+        return self.stored.timeout(calls=_MOST_RUNS)
 
     def __call__(self) -> list[Times]:
         from executorch.runtime import Runtime
 
         from hetq.link.emit import executorch_program
         from hetq.upstream.etdump import runs
-        from hetq.upstream.runtime import laid_out
 
-        lowered = [part.answer.lowered for part in self.parts if part.answer.lowered]
-        contents = self.snapshot.with_added(one.contents for one in lowered)
+        contents = self.stored.with_added(part.lowered.contents for part in self.parts)
         pieces = list(self._pieces(contents))
         program = _side_by_side([piece for piece, *_ in pieces])
         times: list[Times] = [dict.fromkeys(names, 0.0) for *_, names in pieces]
@@ -63,8 +69,7 @@ class TimeOnHost:
             return times
         emitted = executorch_program(program, contents, {}, (), None, _handles(program))
         loaded = Runtime.get().load_program(emitted.buffer, enable_etdump=True)
-        values = (value for _, inputs, _ in pieces for value in inputs)
-        inputs = list(map(laid_out, program.inputs.values(), values))
+        inputs = laid_out(program, [value for _, inputs, _ in pieces for value in inputs])
         end = math.inf
         for count in range(_MOST_RUNS):
             checkpoint()
@@ -93,49 +98,46 @@ class TimeOnHost:
 
     def _pieces(self, contents: Contents) -> Iterator[tuple[Program, list[Any], list[str]]]:
         """Each part without the delegates that cannot run here, its inputs and its steps' names."""
-        from hetq.run.segments import _Bodies
-
-        model = self.snapshot.model
-        edges = [part.answer.lowered.edge for part in self.parts if part.answer.lowered]
+        model = self.stored.model
+        edges = [part.lowered.edge for part in self.parts]
         names = sorted({n.removesuffix(integer_name("")) for edge in edges for n in edge.inputs})
-        sample = self.samples[call_order(model, self.samples)[0]]
-        floats = dict(zip(names, next(float_values(model, contents, names, [sample])), strict=True))
+        floats = dict(
+            zip(
+                names, next(float_values(model, contents, names, self.samples.calls())), strict=True
+            )
+        )
         for part, edge in zip(self.parts, edges, strict=True):
             takes = part.region.handoff.takes
             known = floats | {integer_name(t): quantized(floats[t], grid) for t, grid in takes}
-            here = part.region.adapter.kind.runs_on == "runtime"
+            here = runner_of(part.region.adapter).whole
             away = {step.name for step in edge.steps if step.op == DELEGATE and not here}
             away |= {s.name for s in edge.steps if s.op == GETITEM and s.reads[0] in away}
             piece = edge.extract(edge.by_name.keys() - away)
             needed = edge.returning(map(Ref, piece.inputs))
             given = [known[name] for name in edge.inputs]
-            values = _Bodies(contents, Interpreter).run(needed, given)
+            values = Interpreter(contents).run(needed, given)
             inputs = dict(zip(piece.inputs, values, strict=True))
             yield *_at_these_sizes(piece, inputs), list(piece.by_name)
 
 
 @dataclass(frozen=True)
-class ReadETDump:
+class ReadETDump(Job):
     """Gives each step's median number of ticks, from an ETDump of this program."""
 
     linked: Linked
     etdump: bytes
-    timeout: float
 
-    def __call__(self) -> Times | InputError:
+    def __call__(self) -> Times:
         from hetq.link.emit import executorch_program
         from hetq.upstream.etdump import runs
 
-        program, model = self.linked.program, self.linked.snapshot.model
-        try:
-            if not (recorded := runs(self.etdump)):
-                raise InputError("The ETDump has no timed inference. Record it with profiling on.")
-            emitted = executorch_program(
-                program, self.linked.contents(), model.state, model.writes, None, _handles(program)
-            )
-            _check(emitted, recorded, branches=any(any(s.find(Program)) for s in program.steps))
-        except InputError as error:
-            return error
+        program, model = self.linked.program, self.linked.stored.model
+        if not (recorded := runs(self.etdump)):
+            raise InputError("The ETDump has no timed inference. Record it with profiling on.")
+        emitted = executorch_program(
+            program, self.linked.contents(), model.state, model.writes, None, _handles(program)
+        )
+        _check(emitted, recorded, branches=any(any(s.find(Program)) for s in program.steps))
         return {name: median(ticks) for name, ticks in _ticks(program, emitted, recorded).items()}
 
 

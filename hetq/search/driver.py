@@ -7,21 +7,19 @@ simulation judges each, and only the best are really lowered and run.
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 
 from hetq.analysis import cost
-from hetq.analysis.verify.floors import LEAST_SQNR_DB
+from hetq.analysis.verify.floors import OF_ACCURACY
 from hetq.analysis.verify.tally import Tally
 from hetq.backends import registry
 from hetq.errors import HetqError, InputError, Superseded
 from hetq.ir.program import is_float
-from hetq.jobs.job import Work
-from hetq.jobs.scheduler import intact
+from hetq.jobs.job import Job, Work
 from hetq.pipeline.build import Build, Verified
 from hetq.plan import Plan, Require
 from hetq.plan.rules import matches
@@ -44,7 +42,7 @@ from hetq.search.prices import (
     price_of,
     prices,
 )
-from hetq.search.proposing import Proposer, clears, power
+from hetq.search.proposing import Proposer, bounded, clears, floor_of, has_own_measure, power
 from hetq.search.sampling import Sampling, sampling
 from hetq.search.solver import Assignment, Solver
 from hetq.search.survey import Choice, Lowering, survey
@@ -56,12 +54,12 @@ _WORTH_A_BUILD = 0.97
 
 def sensitivity(now: Build, work: Work) -> Sensitivity:
     try:
-        return _Survey(now, {}, _sampling(now, False, 0), work).sensitivity
+        return _Survey(now, {}, _sampling(now, Require(), 0), work).sensitivity
     finally:
-        now.workload.engine.scheduler.release(work)
+        now.workload.engine.jobs.release(work)
 
 
-def _sampling(now: Build, top1: bool, seed: int) -> Sampling:
+def _sampling(now: Build, require: Require, seed: int) -> Sampling:
     workload = now.workload
     now.require_backends()
     workload.require_samples()
@@ -69,7 +67,9 @@ def _sampling(now: Build, top1: bool, seed: int) -> Sampling:
         raise InputError("The model has no op to place.")
     if workload.engine.model.quantized:
         raise InputError("The model is quantized already, so there is no precision to choose.")
-    return sampling(workload.engine.model, workload.calibration, workload.evaluation, top1, seed)
+    if require.max_metric_drop is not None and not workload.evaluation.metric:
+        raise InputError("A floor on your metric needs the metric: give --metric or metric=.")
+    return sampling(workload.engine.model, workload.calibration, workload.evaluation, require, seed)
 
 
 class _Survey:
@@ -123,11 +123,11 @@ class Search:
         self._kept = [rule for rule in now.plan.rules if goal.keep_rules and not rule.auto]
         self._pinned = {name: r.target for r in self._kept for name in matches(r, now.graph)}
         self._top1 = self._require.max_top1_drop is not None
-        self._data = _sampling(now, self._top1, goal.seed)
+        self._data = _sampling(now, self._require, goal.seed)
         if self._top1 and not now.workload.evaluation.labels:
             raise InputError("A floor on top-1 needs labels on the data that measures accuracy.")
         self._stopwatch = Stopwatch(self._engine, goal.timings)
-        self._floor = max(LEAST_SQNR_DB, self._require.min_sqnr_db or 0)
+        self._floor = floor_of(self._require)
         self._built: dict[Assignment, _Built] = {}
         self._notes = [
             f"{name} was left out: it needs {missing}."
@@ -147,7 +147,7 @@ class Search:
             return self._proposal()
         finally:
             for work in (self._timed, self._work):
-                self._engine.scheduler.release(work)
+                self._engine.jobs.release(work)
 
     @contextlib.contextmanager
     def _until_the_deadline(self) -> Iterator[None]:
@@ -183,14 +183,13 @@ class Search:
             or self._sram(choice) > (require.max_sram_bytes or math.inf)
             or self._changes_interface(choice)
         }
-        floor = self._floor, require.max_top1_drop
         self._solver = solver
-        self._proposer = Proposer(solver, self._prices, found.judge, self._data, floor, self._timed)
+        self._proposer = Proposer(
+            solver, self._prices, found.judge, self._data, require, self._timed
+        )
 
-    def _in_a_worker(self, job: Callable[[], Any]) -> Any:
-        """HiGHS prints whatever its options say, and cannot be interrupted."""
-        outcomes = self._engine.scheduler.run({uuid4().hex: job}, Work(self._work.current), "")
-        return intact(outcomes, "solving")[0]
+    def _in_a_worker(self, job: Job) -> Any:
+        return self._engine.jobs.run([job], Work(self._work.current), "searching")[0]
 
     def _changes_interface(self, choice: Choice) -> bool:
         """With `quantized_io`, the blocks at the model's ends decide the types that it handles."""
@@ -243,7 +242,7 @@ class Search:
         return list(dict.fromkeys(placements))
 
     def _clears(self, accuracy: Accuracy) -> bool:
-        return clears(accuracy, self._floor, self._require.max_top1_drop)
+        return clears(accuracy, self._floor, self._require)
 
     def _plan(self, placement: Assignment) -> Plan:
         blocks = self._survey.sensitivity.blocks
@@ -287,14 +286,18 @@ class Search:
         """Corrects what the solver and the simulation assume by what the build showed."""
         result, require, solver = built.verified.result, self._require, self._solver
         proposer, predicted = self._proposer, self._prices.of(placement)
-        simulated = proposer.simulated[placement].closeness_db
+        simulated = bounded(proposer.simulated[placement].closeness_db)
         if not built.meets:
             proposer.failed.add(placement)
         if built.accuracies and not all(map(self._clears, built.accuracies)):
             # Each miss asks for a wider margin, so that the builds end with one that passes.
             short = self._floor - built.sqnr_db if built.sqnr_db < self._floor else 1.0
             proposer.bar = max(proposer.bar, simulated + short + 0.1 * 2 ** len(self._built))
-        elif built.meets and not self._top1 and all(b.meets for b in self._built.values()):
+        elif (
+            built.meets
+            and not has_own_measure(require)
+            and all(b.meets for b in self._built.values())
+        ):
             proposer.bar = self._floor - min(max(built.sqnr_db - simulated, 0), 3)
         for entry, real, most in (
             (BYTES, result.pte_bytes, require.max_pte_bytes),
@@ -304,7 +307,7 @@ class Search:
                 solver.limits[entry] = min(solver.limits[entry], predicted[entry] - (real - most))
         blocks = self._survey.sensitivity.blocks
         for finding in result.findings:
-            if finding.severity == "error" and finding.kind != "low-accuracy":
+            if finding.severity == "error" and finding.kind not in OF_ACCURACY:
                 guilty = [c for c in placement if set(finding.nodes) & set(blocks[c[0]].nodes)]
                 too_big = guilty and finding.kind == "too-much-sram"
                 solver.banned.update([max(guilty, key=self._sram)] if too_big else guilty)
@@ -319,7 +322,7 @@ class Search:
 
     def _last_resort(self) -> None:
         """The best so far, then the most accurate within the limits, or else without them."""
-        unit = power(self._floor)
+        unit = self._proposer.unit
         hope, nearest = self._proposer.best(), self._solver.quietest(unit)
         nearest = nearest or self._solver.relaxed().quietest(unit)
         for placement in filter(None, (hope, nearest)):
@@ -336,7 +339,7 @@ class Search:
         def nearness(placement: Assignment) -> tuple[int, float]:
             built = self._built[placement]
             errors = (f for f in built.verified.result.findings if f.severity == "error")
-            return -sum(f.kind != "low-accuracy" for f in errors), built.sqnr_db
+            return -sum(f.kind not in OF_ACCURACY for f in errors), built.sqnr_db
 
         chosen = self._built[self._best() or max(self._built, key=nearness)]
         spans = [span for each in self._prices.spans.values() for span in each]

@@ -2,7 +2,8 @@
 
 import pickle
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from hetq.analysis.verify.tally import Evaluation, Tally, compared
@@ -12,16 +13,16 @@ from hetq.compile.job import Lower
 from hetq.compile.row_scales import as_it_runs
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
-from hetq.ir.program import Program, Ref, Step, Weight, map_leaves
+from hetq.ir.program import Program, Ref, Step, Weight
 from hetq.ir.roles import roles
 from hetq.ir.stored import StoredModel, float_values
 from hetq.ir.tensors import Contents
-from hetq.jobs.job import Work
-from hetq.jobs.scheduler import intact
+from hetq.jobs.job import Job, Work
 from hetq.jobs.worker import checkpoint
 from hetq.results.accuracy import Accuracy
 from hetq.search.blocks import Units
 from hetq.search.survey import Choice, Lowering
+from hetq.trees import map_leaves
 
 _SHARE = 6
 """Placements in one job. They share its run of the float model."""
@@ -31,29 +32,36 @@ _SHARE = 6
 class Piece:
     """A block's quantized regions, each with the model's tensors that it returns."""
 
-    programs: tuple[tuple[Program, tuple[str, ...]], ...]
-    contents: tuple[bytes, ...]
+    key: str
+    programs: tuple[tuple[Program, tuple[str, ...]], ...] = field(repr=False)
+    contents: tuple[bytes, ...] = field(repr=False)
 
 
 @dataclass(frozen=True)
-class Quantize:
-    """A job: the first half of lowering each of a block's regions."""
+class Quantize(Job):
+    """The first half of lowering each of a block's regions."""
 
+    cached = True
     regions: Sequence[Lower]
-    timeout: float
+
+    @property
+    def timeout(self) -> float:
+        return sum(job.timeout for job in self.regions)
 
     def __call__(self) -> Piece:
         from hetq.compile.lower import quantize_region
         from hetq.upstream.shortcuts import shortcuts
 
-        snapshot, programs = self.regions[0].snapshot, []
-        contents = snapshot.contents()
+        stored, programs = self.regions[0].stored, []
+        contents = stored.contents()
         for job in self.regions:
-            source, backend = snapshot.model.region(job.region.units), job.region.adapter.create()
+            source, backend = stored.model.region(job.region.units), job.region.adapter.create()
             with shortcuts(checkpoint):
                 program, _ = quantize_region(job, source, contents, backend)
             programs.append((as_it_runs(program, backend), source.returned))
-        return Piece(tuple(programs), (pickle.dumps(contents.added, pickle.HIGHEST_PROTOCOL),))
+        return Piece(
+            self.key, tuple(programs), (pickle.dumps(contents.added, pickle.HIGHEST_PROTOCOL),)
+        )
 
 
 class _Folding(Interpreter):
@@ -72,10 +80,11 @@ class _Folding(Interpreter):
 
 
 @dataclass(frozen=True)
-class Compare:
-    """A job: the model against itself with some blocks replaced, for each of `placements`."""
+class Compare(Job):
+    """The model against itself with some blocks replaced, for each of `placements`."""
 
-    snapshot: StoredModel
+    cached = True
+    stored: StoredModel
     blocks: Sequence[Units]
     placements: Sequence[Mapping[int, Piece]]
     samples: Samples
@@ -84,9 +93,9 @@ class Compare:
     keep: bool
 
     def __call__(self) -> list[Tally]:
-        model = self.snapshot.model
+        model = self.stored.model
         pieces = (piece for placement in self.placements for piece in placement.values())
-        contents = self.snapshot.with_added(part for piece in pieces for part in piece.contents)
+        contents = self.stored.with_added(part for piece in pieces for part in piece.contents)
         floats = [model.region(units) for units in self.blocks]
         outputs = [output.name for output in model.outputs if isinstance(output, Ref)]
         names = sorted({*outputs, *(name for block in floats for name in block.inputs)})
@@ -115,15 +124,6 @@ class Compare:
         return list(map(Tally.sum, tallies))
 
 
-def _already(lowering: Lowering, units: Units) -> Piece | None:
-    """The block that was lowered for its kind has been quantized on the way."""
-    if lowering.units != units:
-        return None
-    lowered = [part.answer.lowered for part in lowering.parts if part.answer.lowered]
-    programs = tuple((one.quantized, one.gives) for one in lowered)
-    return Piece(programs, tuple(one.contents for one in lowered))
-
-
 class Judge:
     def __init__(
         self,
@@ -134,74 +134,46 @@ class Judge:
         work: Work,
     ) -> None:
         self._engine, self._blocks, self._data, self._work = engine, blocks, data, work
-        regions = {
-            choice: lowering.regions(blocks[choice[0]]) for choice, lowering in choices.items()
-        }
-        self._keys = {
-            choice: engine.key("quantize", each)
-            for choice, each in regions.items()
-            if any(region.adapter.scheme != "none" for region in each)
-        }
-        self._pieces: dict[str, Piece] = {}
-        jobs = {}
-        for choice, key in self._keys.items():
-            if piece := _already(choices[choice], blocks[choice[0]]) or engine.cache.get(key):
-                self._pieces[key] = piece
+        self._pieces: dict[Choice, Piece] = {}
+        due = {}
+        for choice, lowering in choices.items():
+            regions = lowering.regions(blocks[choice[0]])
+            if all(region.adapter.scheme == "none" for region in regions):
+                continue
+            job = Quantize(list(map(engine.job, regions)))
+            if lowering.units == blocks[choice[0]]:  # so it was quantized as it was lowered
+                lowered = [part.lowered for part in lowering.parts]
+                programs = tuple((one.quantized, one.gives) for one in lowered)
+                self._pieces[choice] = Piece(job.key, programs, tuple(o.contents for o in lowered))
             else:
-                lowerings = list(map(engine.job, regions[choice]))
-                jobs[key] = Quantize(lowerings, sum(job.timeout for job in lowerings))
-        made = intact(engine.scheduler.run(jobs, work, "quantizing"), "quantizing")
-        for key, piece in zip(jobs, made, strict=True):
-            engine.cache.put(key, piece)
-            self._pieces[key] = piece
+                due[choice] = job
+        made = engine.jobs.run(list(due.values()), work, "quantizing")
+        self._pieces |= dict(zip(due, made, strict=True))
 
     def each_alone(
         self, choices: Sequence[Choice], positions: Sequence[int]
     ) -> dict[Choice, Accuracy]:
         """With only that block quantized."""
-        keys = [self._key([choice], positions) for choice in choices]
-        known = {key: self._engine.cache.get(key) for key in keys}
-        due = list({k: c for k, c in zip(keys, choices, strict=True) if not known[k]}.items())
-        shares = [dict(due[n : n + _SHARE]) for n in range(0, len(due), _SHARE)]
-        jobs = {
-            self._engine.key(*share): self._job([[c] for c in share.values()], positions)
-            for share in shares
-        }
-        for share, tallies in zip(shares, self._run(jobs, self._work), strict=True):
-            for key, tally in zip(share, tallies, strict=True):
-                self._engine.cache.put(key, tally)
-                known[key] = tally
-        return {c: self._accuracy(known[key]) for c, key in zip(choices, keys, strict=True)}
+        keys = [self._pieces[each].key if each in self._pieces else None for each in choices]
+        distinct = dict(zip(keys, choices, strict=True))
+        alone = [[choice] for choice in distinct.values()]
+        jobs = [self._job(alone[n : n + _SHARE], positions) for n in range(0, len(alone), _SHARE)]
+        tallies = chain.from_iterable(self._engine.jobs.run(jobs, self._work, "simulating"))
+        found = dict(zip(distinct, map(self._accuracy, tallies), strict=True))
+        return {choice: found[key] for choice, key in zip(choices, keys, strict=True)}
 
     def together(self, choices: Sequence[Choice], positions: Sequence[int]) -> Accuracy:
-        engine = self._engine
-        if (tally := engine.cache.get(key := self._key(choices, positions))) is None:
-            halves = [positions] if engine.model.state else [positions[::2], positions[1::2]]
-            jobs = {engine.key(key, half): self._job([choices], half) for half in halves if half}
-            parts = self._run(jobs, Work(self._work.current))
-            engine.cache.put(key, tally := Tally.sum([part for [part] in parts]))
-        return self._accuracy(tally)
+        halves = [positions] if self._engine.model.state else [positions[::2], positions[1::2]]
+        jobs = [self._job([choices], half, bool(self._data.metric)) for half in halves if half]
+        parts = self._engine.jobs.run(jobs, Work(self._work.current), "simulating")
+        return self._accuracy(Tally.sum([part for [part] in parts]))
 
     def _accuracy(self, tally: Tally) -> Accuracy:
         return self._data.accuracy(self._engine.model, tally, "simulated")
 
-    def _key(self, choices: Sequence[Choice], positions: Sequence[int]) -> str:
-        pieces = [self._keys[choice] for choice in choices if choice in self._keys]
-        labels = [label.tolist() for label in self._labels(positions).values()]
-        data = self._data.samples.digest, bool(self._data.metric)
-        return self._engine.key("judge", pieces, data, positions, labels)
-
-    def _labels(self, positions: Sequence[int]) -> dict[int, Any]:
-        return {n: self._data.labels[n] for n in positions} if self._data.labels else {}
-
-    def _job(self, placements: Sequence[Sequence[Choice]], positions: Sequence[int]) -> Compare:
-        pieces = [
-            {choice[0]: self._pieces[self._keys[choice]] for choice in each if choice in self._keys}
-            for each in placements
-        ]
-        snapshot, samples = self._engine.prepared.snapshot, self._data.samples
-        labels, keep = self._labels(positions), bool(self._data.metric)
-        return Compare(snapshot, self._blocks, pieces, samples, positions, labels, keep)
-
-    def _run(self, jobs: Mapping[str, Compare], work: Work) -> list[list[Tally]]:
-        return intact(self._engine.scheduler.run(jobs, work, "simulating"), "simulating")
+    def _job(
+        self, placements: Sequence[Sequence[Choice]], positions: Sequence[int], keep: bool = False
+    ) -> Compare:
+        pieces = [{c[0]: self._pieces[c] for c in each if c in self._pieces} for each in placements]
+        data = self._data.samples, positions, self._data.labels_of(positions), keep
+        return Compare(self._engine.stored, self._blocks, pieces, *data)

@@ -18,12 +18,12 @@ from hetq.files import write_output
 from hetq.ir.describe import macs
 from hetq.ir.float_model import FloatModel
 from hetq.ir.program import Weight
-from hetq.jobs.cache import key_of
-from hetq.jobs.job import Work
+from hetq.jobs.job import Work, key_of
 from hetq.partition.probes import structure
 from hetq.partition.settle import Part
 from hetq.plan import Plan
 from hetq.results.costs import Span
+from hetq.run.runners import runner_of
 from hetq.run.timing import Times
 from hetq.search.blocks import Units
 from hetq.search.survey import Choice, Lowering, lower_each
@@ -174,9 +174,8 @@ def prices(
 
 
 def _needs_timing(plan: Plan) -> bool:
-    kinds = {name: adapter.kind for name, adapter in registry.adapters(plan).items()}
-    here = (name for name, kind in kinds.items() if kind.runs_on == "runtime")
-    return not (plan.device.cpu and all(speed_of(plan, n, kinds[n].on_cpu) for n in here))
+    here = {name: each for name, each in registry.adapters(plan).items() if runner_of(each).whole}
+    return not (plan.device.cpu and all(speed_of(plan, n, here[n].kind.on_cpu) for n in here))
 
 
 def _most_saved(first: Price, second: Price) -> Price:
@@ -213,10 +212,9 @@ def _passes_integers(part: Part) -> bool:
 def _size(lowering: Lowering) -> Price:
     price = np.zeros(5)
     for part in lowering.parts:
-        assert part.answer.lowered
-        edge = part.answer.lowered.edge
+        edge = part.lowered.edge
         weights = {weight.key: weight.spec for step in edge.steps for weight in step.find(Weight)}
-        delegates = (edge.by_name[call].args[0].nbytes for call in part.answer.lowered.delegates)
+        delegates = (edge.by_name[call].args[0].nbytes for call in part.lowered.delegates)
         price[BYTES] += sum(delegates) + edge.nbytes(list(weights.values()))
     return price
 
@@ -243,8 +241,7 @@ def _telling_pairs(
     found = defaultdict(list)
     for (number, target), lowering in choices.items():
         timed = any(
-            p.target == target and p.region.adapter.kind.runs_on == "runtime"
-            for p in lowering.parts
+            p.target == target and runner_of(p.region.adapter).whole for p in lowering.parts
         )
         if timed and (number + 1, target) in choices and (number, number + 1) in traffic:
             found[target].append(number)

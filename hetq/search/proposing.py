@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterable
 
+from hetq.analysis.verify.floors import LEAST_SQNR_DB, shortfalls, sqnr_floor
 from hetq.errors import Superseded
 from hetq.jobs.job import Work
+from hetq.plan import Require
 from hetq.results.accuracy import Accuracy
 from hetq.search.judging import Judge
 from hetq.search.prices import TIERS, Prices, cheaper
@@ -23,10 +25,24 @@ def power(db: float) -> float:
     return 10 ** (-db / 10)
 
 
-def clears(accuracy: Accuracy, floor: float, top1_drop: float | None) -> bool:
-    drop = accuracy.top1_drop
-    close = top1_drop is None or (drop is not None and drop <= top1_drop)
-    return close and accuracy.closeness_db >= floor
+def clears(accuracy: Accuracy, floor: float, require: Require) -> bool:
+    """`floor` stands for the plan's least SQNR."""
+    others = (each for each in shortfalls(accuracy, require) if each.kind != "low-accuracy")
+    return accuracy.closeness_db >= floor and not any(others)
+
+
+def floor_of(require: Require) -> float:
+    return max(sqnr_floor(require), -30)
+
+
+def has_own_measure(require: Require) -> bool:
+    """Whether what decides is something else than the SQNR, which the solver works with."""
+    return (require.max_top1_drop, require.max_metric_drop, require.min_agreement) != (None,) * 3
+
+
+def bounded(db: float) -> float:
+    """An exact result, as a number that can be subtracted."""
+    return min(db, 200)
 
 
 class Proposer:
@@ -36,16 +52,22 @@ class Proposer:
         prices: Prices,
         judge: Judge,
         data: Sampling,
-        floor: tuple[float, float | None],
+        require: Require,
         work: Work,
     ) -> None:
         self._solver, self._prices, self._judge = solver, prices, judge
         self._data, self._work = data, work
-        self.bar, self._top1_drop = floor
+        self._require, self._by_sqnr = require, not has_own_measure(require)
+        self.bar = floor_of(require)
         """The SQNR that a simulation must give."""
         self.simulated: dict[Assignment, Accuracy] = {}
         self.failed: set[Assignment] = set()
         """Those that passed here, and then failed when they were built."""
+
+    @property
+    def unit(self) -> float:
+        """About as much noise as matters."""
+        return power(self.bar if self._by_sqnr else max(self.bar, LEAST_SQNR_DB))
 
     def passes(self, placement: Assignment) -> bool:
         if not self._work.current():
@@ -54,7 +76,7 @@ class Proposer:
             self.simulated[placement] = self._judge.together(placement, self._data.positions)
             done = len(self.simulated)
             self._work.report("searching", done, done + self._data.patience)
-        return clears(self.simulated[placement], self.bar, self._top1_drop)
+        return clears(self.simulated[placement], self.bar, self._require)
 
     def allowed(self, placement: Assignment) -> bool:
         price, solver = self._prices.of(placement), self._solver
@@ -65,7 +87,7 @@ class Proposer:
         best = None
         for placement in self.simulated if among is None else among:
             accuracy = self.simulated[placement]
-            good = clears(accuracy, self.bar, self._top1_drop) and self.allowed(placement)
+            good = clears(accuracy, self.bar, self._require) and self.allowed(placement)
             if good and (not best or cheaper(self._prices.of(placement), self._prices.of(best))):
                 best = placement
         return best
@@ -75,7 +97,7 @@ class Proposer:
         if cheapest is None or self.passes(cheapest):
             return cheapest
         self._bisect(self._solver.noise(cheapest))
-        if not self.best() and (safe := self._solver.quietest(power(self.bar), but=self.failed)):
+        if not self.best() and (safe := self._solver.quietest(self.unit, but=self.failed)):
             self.passes(safe)
         for tier in TIERS:
             self._undercut(tier)
@@ -84,7 +106,7 @@ class Proposer:
     def _bisect(self, too_much: float) -> None:
         """Seeks the most noise that the solver may be allowed, for its answer still to pass."""
         low, high = 0.0, too_much
-        allowance = min(power(self.bar), high / 2)
+        allowance = min(self.unit, high / 2)
         for _ in range(_BISECTIONS):
             placement = self._solver.cheapest(allowance, self.failed)
             if placement is None or self.passes(placement):
@@ -92,7 +114,7 @@ class Proposer:
             else:
                 high = min(allowance, self._solver.noise(placement))
             allowance = min(math.sqrt(low * high), 2 * low) if low else high / 4
-            if placement and self._top1_drop is None:
+            if placement and self._by_sqnr:
                 # The sum of errors is off by a nearly constant factor, which this one shows.
                 aim = self._solver.noise(placement) / power(self._margin(placement))
                 if aim <= 1.05 * low or high <= 1.05 * low:
@@ -101,7 +123,7 @@ class Proposer:
 
     def _margin(self, placement: Assignment) -> float:
         """In dB over the bar."""
-        return self.simulated[placement].closeness_db - self.bar
+        return bounded(self.simulated[placement].closeness_db) - self.bar
 
     def _undercut(self, tier: int) -> None:
         """Tries the most accurate placements that are cheaper than the best so far."""
@@ -110,8 +132,8 @@ class Proposer:
             if (price := self._prices.of(best))[tier] <= 0:
                 return
             allowance = self._solver.noise(best)
-            if self._top1_drop is None or allowance < 1e-12:
-                allowance = max(allowance, power(self.bar))
+            if self._by_sqnr or allowance < 1e-12:
+                allowance = max(allowance, self.unit)
             rival = self._solver.quietest(allowance, (price, tier), self.simulated)
             if rival is None or self._solver.noise(rival) > _HOPELESS * allowance:
                 return

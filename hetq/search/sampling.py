@@ -1,12 +1,13 @@
 """Which samples a search sees, and how much simulating it can afford."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hetq.analysis.verify.runs import CHECKED_SAMPLES
 from hetq.analysis.verify.tally import Evaluation
 from hetq.calibrate.samples import work_of
 from hetq.ir.float_model import FloatModel
+from hetq.plan import Require
 
 _ENOUGH = 8
 """With fewer samples than this, none are set apart."""
@@ -24,7 +25,7 @@ class Sampling:
 
 
 def sampling(
-    model: FloatModel, calibration: Evaluation, evaluation: Evaluation, top1: bool, seed: int
+    model: FloatModel, calibration: Evaluation, evaluation: Evaluation, require: Require, seed: int
 ) -> Sampling:
     """The counts follow from the model's size and not from a clock, so a search can be repeated."""
     work = work_of(model.program)
@@ -32,11 +33,15 @@ def sampling(
     def affordable(budget: float, fewest: int, most: int) -> int:
         return max(fewest, min(most, int(budget / work)))
 
-    apart = evaluation.held_out and (calibration.labels or not top1)
+    top1, by_metric = require.max_top1_drop is not None, require.max_metric_drop is not None
+    apart = evaluation.held_out and (calibration.labels or not top1) and not by_metric
     data = calibration if apart else evaluation
+    data = data if by_metric else replace(data, metric=None)
     count = data.samples.count
     pool, wanted = list(range(count)), affordable(*((1e11, 16, 256) if top1 else (2e10, 4, 32)))
-    if not model.state:  # whose samples are calls, in order
+    if by_metric:  # which may hold its own truth for each sample, so must see them all
+        wanted = count
+    elif not model.state:  # whose samples are calls, in order
         if not apart and count >= _ENOUGH:
             # A reference model may run only the first few, so those stay unseen.
             pool, wanted = pool[CHECKED_SAMPLES:], min(wanted, count // 2)

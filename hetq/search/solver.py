@@ -8,28 +8,42 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from uuid import UUID, uuid4
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import lil_array
 
+from hetq.jobs.job import Job
 from hetq.search.prices import TIERS, TIES, Price, Prices
 from hetq.search.survey import Choice
 
-Placement = tuple[Choice, ...]
+Assignment = tuple[Choice, ...]
 """One choice for each block, in order."""
 _Row = tuple[np.ndarray, float]
 """Weights on the variables, and the most that their sum may be."""
 _SECONDS = 20
 
 
+@dataclass(frozen=True)
+class Solve(Job):
+    """In a worker, as HiGHS prints whatever its options say, and cannot be interrupted."""
+
+    problem: Callable[[], Any] = field(repr=False)
+    number: UUID = field(default_factory=uuid4)
+
+    def __call__(self) -> Any:
+        return self.problem()
+
+
 class Solver:
     """`noise` is the power of each choice's error, as a share of the output's. Powers add."""
 
     def __init__(
-        self, prices: Prices, noise: Mapping[Choice, float], run: Callable[[Callable[[], Any]], Any]
+        self, prices: Prices, noise: Mapping[Choice, float], run: Callable[[Solve], Any]
     ) -> None:
         self._run = run
         self._choices = list(prices.alone)
@@ -57,10 +71,10 @@ class Solver:
         high = [1.0] * len(blocks) + [0.0] * len(sharing)
         self._structure = LinearConstraint(matrix.tocsr(), low, high)
 
-    def noise(self, placement: Placement) -> float:
+    def noise(self, placement: Assignment) -> float:
         return float(sum(self._noise[self._index[choice]] for choice in placement))
 
-    def cheapest(self, noise: float, but: Collection[Placement] = ()) -> Placement | None:
+    def cheapest(self, noise: float, but: Collection[Assignment] = ()) -> Assignment | None:
         """Within this much noise: the least on the first clock that has figures, then the next."""
         rows = [(np.minimum(self._noise / noise, 2), 1.0)] if noise < math.inf else []
         placement = None
@@ -73,8 +87,8 @@ class Solver:
         return placement
 
     def quietest(
-        self, unit: float, under: tuple[Price, int] | None = None, but: Collection[Placement] = ()
-    ) -> Placement | None:
+        self, unit: float, under: tuple[Price, int] | None = None, but: Collection[Assignment] = ()
+    ) -> Assignment | None:
         """The least noise, of which `unit` is about as much as matters.
 
         With `under`, it must cost less than that price on that tier, and no more on those before.
@@ -102,8 +116,8 @@ class Solver:
         return other
 
     def _solve(
-        self, weights: np.ndarray, rows: Sequence[_Row], but: Collection[Placement]
-    ) -> tuple[Placement, float] | None:
+        self, weights: np.ndarray, rows: Sequence[_Row], but: Collection[Assignment]
+    ) -> tuple[Assignment, float] | None:
         rows = list(rows)
         for entry, most in self.limits.items():
             scale = self._scale[entry] or 1
@@ -122,7 +136,7 @@ class Solver:
             bounds=Bounds(0, 1 - self._marks(self.banned)),
             options={"mip_rel_gap": 1e-3, "time_limit": _SECONDS},
         )
-        if (found := self._run(problem)).x is None:
+        if (found := self._run(Solve(problem))).x is None:
             return None
         made = (c for c, value in zip(self._choices, found.x, strict=False) if value > 0.5)
         return tuple(made), found.fun

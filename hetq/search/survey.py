@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 from hetq.backends import registry
 from hetq.compile.engine import Engine
-from hetq.jobs.cache import key_of
-from hetq.jobs.job import Work
+from hetq.jobs.job import Work, key_of
 from hetq.partition.answers import Region
 from hetq.partition.probes import structure
 from hetq.partition.settle import Part
@@ -56,7 +55,7 @@ def lower_each(
         try:
             partition = engine.place(units, plan, dict.fromkeys(units, target), own)
         finally:
-            engine.scheduler.release(own)
+            engine.jobs.release(own)
         parts = partition.parts
         lowered = (part.answer.lowered for part in parts)
         if partition.stranded or any(one is None or one.kernelless for one in lowered):

@@ -19,10 +19,6 @@ def final_annotation(inputs: Mapping[fx.Node, Any], output: Any) -> Quantization
     return QuantizationAnnotation(dict(inputs), output, _annotated=True)
 
 
-def schema_of(op: Any) -> Any:
-    return op._schema
-
-
 def load_trees(trees: Iterable[str]) -> tuple[Any, ...]:
     """How a program's inputs and outputs nest, from their serialized form."""
     return tuple(map(_pytree.treespec_loads, trees))

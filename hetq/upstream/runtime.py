@@ -4,15 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-import torch
 from executorch.runtime import Runtime
 
 # After the runtime. Loaded before it, they make XNNPACK run some ten times slower.
 import executorch.kernels.quantized  # noqa: F401  # isort: skip
 
 from hetq.ir import ops
-from hetq.ir.float_model import FloatModel
-from hetq.ir.program import Spec
 
 
 @cache
@@ -37,19 +34,3 @@ def load(pte: bytes) -> Callable[[Sequence[Any]], Sequence[Any]]:
     program = cache(lambda: Runtime.get().load_program(pte))
     # Through the program, which owns the bytes that the method reads.
     return lambda inputs: program().load_method("forward").execute(inputs)
-
-
-def method_of(model: FloatModel, pte: bytes) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """The linked program as a function from a sample to the outputs that the user sees."""
-    method = load(pte)
-    specs, returned = list(model.inputs.values()), len(model.outputs)
-    # Inputs that the model writes to come back first.
-    return lambda sample: method(list(map(laid_out, specs, sample)))[-returned:]
-
-
-def laid_out(spec: Any, value: Any) -> Any:
-    """A value with exactly the strides that the runtime expects."""
-    if not isinstance(spec, Spec):
-        return value
-    layout = torch.channels_last if spec.channels_last else torch.contiguous_format
-    return value.clone(memory_format=layout)

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from support import Counting, cnn, plan, samples, transformer
 
 import hetq
-from hetq.jobs.cache import Cache, cache_folder, key_of
+from hetq.jobs.cache import Cache, cache_folder
+from hetq.jobs.job import key_of
 
 
 def test_an_edit_lowers_only_the_region_that_changed_and_undo_and_reopening_nothing(cold_cache):

@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from hetq.jobs.job import WorkerLost
 from support import Net, cnn, plan
 
 import hetq
+from hetq.jobs.job import WorkerLost
 from hetq.jobs.pool import Workers, shared_workers
 
 

@@ -2,20 +2,16 @@
 
 import math
 import os
-import platform
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import xxhash
-
 from hetq.analysis.cost.spans import Pricing
 from hetq.analysis.placed import PlacedModel
-from hetq.analysis.verify.verifier import link
 from hetq.compile.engine import Engine
 from hetq.errors import InputError
 from hetq.jobs.job import Work
-from hetq.jobs.scheduler import intact
+from hetq.link.program import link
 from hetq.link.splice import step_name
 from hetq.partition.settle import Part
 from hetq.results.costs import Costs, Span
@@ -63,23 +59,13 @@ def priced(
 
 
 def time_on_host(engine: Engine, parts: Sequence[Part], work: Work) -> list[Times]:
-    key = engine.key("time", platform.node(), [part.region for part in parts])
-    if (times := engine.cache.get(key)) is None:
-        timeout = engine.prepared.timeout([u for part in parts for u in part.region.units], 30)
-        job = TimeOnHost(engine.prepared.snapshot, parts, engine.samples, timeout)
-        [times] = intact(engine.scheduler.run({key: job}, work, "timing"), "timing")
-        engine.cache.put(key, times)
-    return times
+    return engine.jobs.run([TimeOnHost(engine.stored, parts, engine.samples)], work, "timing")[0]
 
 
 def _traced(engine: Engine, linked: PlacedModel, trace: Trace, work: Work) -> list[Times]:
     parts = linked.partition.parts
-    key = engine.key("etdump", [p.region for p in parts], xxhash.xxh3_128_hexdigest(trace.etdump))
-    timeout = engine.prepared.timeout(list(engine.model.reads))
-    job = ReadETDump(link(engine, linked, "edge"), trace.etdump, timeout)
-    [ticks] = intact(engine.scheduler.run({key: job}, work, "timing"), "reading the ETDump")
-    if isinstance(ticks, InputError):
-        raise ticks
+    job = ReadETDump(link(engine, parts, linked.ends), trace.etdump)
+    [ticks] = engine.jobs.run([job], work, "timing")
     return [
         {s.name: ticks[step_name(number, s.name)] / trace.mhz / 1e6 for s in lowered.edge.steps}
         for number, part in enumerate(parts)

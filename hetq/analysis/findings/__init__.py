@@ -1,4 +1,4 @@
-"""Things that are wrong or wasteful in a partition. Each finder is a function of a `PlacedModel`."""
+"""What is wrong or wasteful in a partition. Each finder is a function of a `PlacedModel`."""
 
 from collections.abc import Iterable
 from dataclasses import replace

@@ -9,6 +9,8 @@ from hetq.plan import Require
 from hetq.results.accuracy import Accuracy, OutputAccuracy
 
 LEAST_SQNR_DB = 10.0
+OF_ACCURACY = ("low-accuracy", "low-agreement", "top1-drop", "metric-drop")
+"""The kinds of finding that no one op need be to blame for."""
 _LEAST_MATCHING = 0.8
 _LEAST_TOP1 = 0.5
 _FLATTERED_TOP1 = 0.9

@@ -1,38 +1,46 @@
-"""The jobs that link a program and run it. They import ExecuTorch only once in a worker."""
+"""The jobs that emit a linked program and run it beside the float model."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from hetq.analysis.verify.tally import Tally, compared
 from hetq.backends.blame import described
-from hetq.backends.registry import Adapter
 from hetq.calibrate.samples import Samples
 from hetq.graph.model import QParams
 from hetq.ir.interpret import Interpreter, Watcher
-from hetq.ir.program import Program, Step, Weight, leaves
+from hetq.ir.program import Step, Weight
 from hetq.ir.roles import roles
 from hetq.ir.stored import Calls, StoredModel, float_values
-from hetq.ir.tensors import Contents
+from hetq.jobs.job import Job, WorkerLost
+from hetq.link.program import Linked
+from hetq.run.loop import in_floats, on_runtime
+from hetq.run.segments import Segmented
+from hetq.trees import leaves
 
 CHECKED_SAMPLES = 2
 """On how many samples each delegate is compared with its simulation."""
 
 
 @dataclass(frozen=True)
-class Linked:
-    """A program with all that it refers to."""
+class _OnProgram(Job):
+    """Whatever goes wrong with the program, the outcome is a `Tally` with the error."""
 
-    snapshot: StoredModel
-    program: Program
-    extra: tuple[bytes, ...]
-    adapters: Mapping[str, Adapter]
-    """By the name of the step that calls a delegate."""
+    cached = True
+    linked: Linked
 
-    def contents(self) -> Contents:
-        return self.snapshot.with_added(self.extra)
+    @property
+    def timeout(self) -> float:
+        return 4 * self.linked.stored.timeout(calls=max(8, len(getattr(self, "calls", ())) // 4))
+
+    def keeps(self, outcome: Any) -> bool:
+        return not (isinstance(outcome, Tally) and outcome.failed)
+
+    def if_lost(self, lost: WorkerLost, stage: str) -> Tally:
+        error = f"The process {lost.how}. {lost.output}"
+        return Tally(error=error, repeatable=lost.kind == "crashed")
 
 
 def _failed(error: Exception, call: int | None = None) -> Tally:
@@ -41,90 +49,68 @@ def _failed(error: Exception, call: int | None = None) -> Tally:
 
 
 @dataclass(frozen=True)
-class Emit:
-    linked: Linked
-    timeout: float
-
+class Emit(_OnProgram):
     def __call__(self) -> bytes | Tally:
         from hetq.link.emit import emit
 
-        model = self.linked.snapshot.model
+        program, model = self.linked.program, self.linked.stored.model
         try:
-            return emit(
-                self.linked.program, self.linked.contents(), model.state, model.writes, model.trees
-            )
+            return emit(program, self.linked.contents(), model.state, model.writes, model.trees)
         except Exception as error:
             return _failed(error)
 
 
 @dataclass(frozen=True)
-class Measure:
+class RunAndCompare(_OnProgram):
     """Compares the compiled program with the float model, and its delegates with their simulations.
 
     Given a `pte`, it runs that and checks nothing. Otherwise it runs the program in segments.
     """
 
-    source: Linked | tuple[StoredModel, bytes]
     samples: Samples
     calls: Sequence[int]
-    labels: Mapping[int, torch.Tensor]
+    labels: Mapping[int, Any]
     ends: Mapping[str, QParams]
-    timeout: float
+    keep: bool
+    """Whether to give the outputs themselves too."""
     checked: Collection[int] = ()
     """The calls in which each delegate is compared with its simulation."""
     portable_too: bool = True
-    keep: bool = False
-    """Whether to give the outputs themselves too."""
+    pte: bytes | None = field(default=None, repr=False)
 
     def __call__(self) -> Tally:
-        from hetq.run.segments import Segmented
-        from hetq.upstream import runtime
-
-        linked, segmented = self.source, None
-        snapshot = linked.snapshot if isinstance(linked, Linked) else linked[0]
-        model, samples = snapshot.model, self.samples
-        compiled: Any
-        if isinstance(linked, Linked):
-            segmented = Segmented(linked.contents(), linked.adapters, self.portable_too)
-            compiled = Calls(model, linked.program, segmented)
-        else:
-            compiled = runtime.method_of(model, linked[1])
-        reference = Calls(model, model.program, Interpreter(snapshot.contents()))
-        grids = [self.ends.get(getattr(out, "name", "")) for out in model.outputs]
-        jobs, tally = roles(model), []
+        linked, samples, model = self.linked, self.samples, self.linked.stored.model
+        segmented = Segmented(contents := linked.contents(), linked.adapters, self.portable_too)
+        run = on_runtime(model, self.pte) if self.pte else Calls(model, linked.program, segmented)
+        compiled = in_floats(model, run, self.ends)
+        reference, jobs = Calls(model, model.program, Interpreter(contents)), roles(model)
+        tallies = []
         for call in self.calls:
-            if segmented:
-                segmented.checking = call in self.checked
-            sample = samples[samples.order[call]]
-            given = map(quantized, sample, map(self.ends.get, model.inputs))
-            wanted = reference(sample)
+            segmented.checking = call in self.checked
+            wanted = reference(sample := samples[samples.order[call]])
             try:
-                got = list(map(_dequantized, compiled(list(given)), grids))
+                got = compiled(sample)
             except Exception as error:
                 return _failed(error, call)
             own = call < samples.count
             one = compared(call, jobs, wanted, got, self.labels.get(call), self.keep and own)
-            tally.append(one if own else Tally(one.calls))
-        return Tally.sum([*tally, Tally(miscompiled=segmented.miscompiled() if segmented else {})])
+            tallies.append(one if own else Tally(one.calls))
+        return Tally.sum([*tallies, Tally(miscompiled=segmented.miscompiled())])
 
 
 @dataclass(frozen=True)
-class Trial:
+class Trial(_OnProgram):
     """Runs one region by itself on the float model's values, to see whether it shows a fault."""
 
-    linked: Linked
     samples: Samples
     calls: Sequence[int]
-    timeout: float
 
     def __call__(self) -> Tally:
-        from hetq.run.segments import Segmented
-
         linked, contents = self.linked, self.linked.contents()
         samples = (self.samples[self.samples.order[call]] for call in self.calls)
         segmented = Segmented(contents, linked.adapters, portable_too=True)
         names = list(linked.program.inputs)
-        for inputs in float_values(linked.snapshot.model, contents, names, samples):
+        for inputs in float_values(linked.stored.model, contents, names, samples):
             try:
                 segmented.run(linked.program, inputs)
             except Exception as error:
@@ -133,15 +119,15 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class FirstNaN:
+class FirstNaN(Job):
     """Gives the float model's first op to make a NaN in a call, and any weight to blame."""
 
-    snapshot: StoredModel
+    stored: StoredModel
     samples: Samples
     call: int
 
     def __call__(self) -> tuple[str, str | None] | None:
-        model, contents, found = self.snapshot.model, self.snapshot.contents(), list[Step]()
+        model, contents, found = self.stored.model, self.stored.contents(), list[Step]()
 
         def watch(step: Step, value: Any) -> None:
             if not found and any(torch.is_tensor(v) and v.isnan().any() for v in leaves(value)):
@@ -154,14 +140,3 @@ class FirstNaN:
             return None
         weights = (w.name for w in found[0].find(Weight) if not contents[w.key].isfinite().all())
         return model.units[found[0].name], next(weights, None)
-
-
-def quantized(value: Any, grid: QParams | None) -> Any:
-    if grid is None:
-        return value
-    integers = (value / grid.scales[0]).round() + grid.zero_points[0]
-    return integers.clamp(grid.qmin, grid.qmax).to(getattr(torch, grid.dtype))
-
-
-def _dequantized(value: Any, grid: QParams | None) -> Any:
-    return value if grid is None else (value.float() - grid.zero_points[0]) * grid.scales[0]

@@ -6,13 +6,17 @@ from typing import Any
 
 import torch
 
+from hetq.analysis.placed import PlacedModel
+from hetq.analysis.verify.tally import Evaluation
 from hetq.calibrate.samples import Samples
 from hetq.calibrate.statistics import HUGE
+from hetq.compile.engine import Engine
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter, Watcher
 from hetq.ir.program import Program, Step, is_float
 from hetq.ir.stored import Calls
-from hetq.link.program import Linked
+from hetq.jobs.job import Job, Work
+from hetq.link.program import Linked, link
 from hetq.results.result import Histogram, NodeError
 from hetq.run.sqnr import Power
 
@@ -60,16 +64,24 @@ def _rounded(value: torch.Tensor, rounding: Step | None) -> torch.Tensor:
     return (((value / scale).round() + zero).clamp(low, high) - zero) * scale
 
 
-@dataclass(frozen=True)
-class Simulate:
-    """A job. It gives each op's error, or with `node` that op's float and quantized histograms."""
+def simulate(
+    engine: Engine, now: PlacedModel, data: Evaluation, work: Work, node: str | None = None
+) -> Any:
+    job = Simulate(link(engine, now.partition.parts, now.ends, "quantized"), data.samples, node)
+    return engine.jobs.run([job], work, "verifying")[0]
 
+
+@dataclass(frozen=True)
+class Simulate(Job):
+    """Gives each op's error, or with `node` that op's float and quantized histograms."""
+
+    cached = True
     linked: Linked
     samples: Samples
     node: str | None = None
 
     def __call__(self) -> dict[str, NodeError] | tuple[Histogram, Histogram] | None:
-        model, contents = self.linked.snapshot.model, self.linked.contents()
+        model, contents = self.linked.stored.model, self.linked.contents()
         pairs = _pairs(model.program, self.linked.program)
         pairs = {name: pair for name, pair in pairs.items() if self.node in (None, *pair.ops)}
         wanted = {pair.tensor for pair in pairs.values()}

@@ -1,14 +1,17 @@
 """A program's outputs beside the float model's, call by call, and what they add up to."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from hetq.ir.roles import Role
+from hetq.calibrate.samples import Samples
+from hetq.inputs.metrics import Metric
+from hetq.ir.float_model import FloatModel
+from hetq.ir.roles import Role, roles
 from hetq.results.accuracy import Accuracy, Evidence, Extreme, LostSlices, OutputAccuracy
 from hetq.run.sqnr import Divergence, Power, without_sentinels
 
@@ -77,40 +80,45 @@ class Tally:
     def only(self, numbers: Collection[int]) -> "Tally":
         return Tally({number: call for number, call in self.calls.items() if number in numbers})
 
-    def accuracy(
-        self,
-        roles: Sequence[Role | None],
-        evidence: Evidence,
-        held_out: bool,
-        labelled: bool,
-        count: int,
-        extremes: Sequence[str | None] = (),
-    ) -> Accuracy:
-        """The first `count` calls are on the user's samples. `extremes` names later ones."""
-        own = {number: call for number, call in sorted(self.calls.items()) if number < count}
-        groups: dict[str, dict[int, Call]] = {}
-        for number, call in sorted(self.calls.items()):
-            if number >= count and (name := extremes[number]):
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What accuracy is measured on, and by."""
+
+    samples: Samples
+    labels: Sequence[Any] | None
+    held_out: bool
+    metric: Metric | None = None
+
+    def labels_of(self, calls: Iterable[int]) -> dict[int, Any]:
+        """As lists, which a job's key can hold."""
+        known = self.labels or ()
+        return {call: known[call].tolist() for call in calls if call < len(known)}
+
+    def accuracy(self, model: FloatModel, tally: Tally, evidence: Evidence) -> Accuracy:
+        samples, own, groups = self.samples, {}, dict[str, dict[int, Call]]()
+        for number, call in sorted(tally.calls.items()):
+            if number < samples.count:
+                own[number] = call
+            elif name := samples.extremes[number]:
                 groups.setdefault(name, {})[number] = call
 
         def outputs(calls: Mapping[int, Call]) -> tuple[OutputAccuracy, ...]:
             return tuple(
-                _output(position, role, calls, own, self.slices if calls is own else {})
-                for position, role in enumerate(roles)
+                _output(position, role, calls, own, tally.slices if calls is own else {})
+                for position, role in enumerate(roles(model))
                 if role
             )
 
-        rows, agreeing, right, float_right = np.sum([(0,) * 4, *(c.top1 for c in own.values())], 0)
-        return Accuracy(
-            evidence,
-            len(own),
-            held_out,
-            outputs(own),
-            tuple(Extreme(name, outputs(calls)) for name, calls in groups.items()),
-            float(agreeing / rows) if rows else None,
-            float(right / rows) if rows and labelled else None,
-            float(float_right / rows) if rows and labelled else None,
-        )
+        rows, *counts = np.sum([(0,) * 4, *(call.top1 for call in own.values())], 0).tolist()
+        agreement, *top1 = (count / rows if rows else None for count in counts)
+        metric, kept = None, [call.values for call in own.values() if call.values]
+        if self.metric and len(kept) == samples.count:
+            metric = self.metric.of(kept, samples.given, self.labels)
+        extremes = tuple(Extreme(name, outputs(calls)) for name, calls in groups.items())
+        right, float_right = top1 if self.labels else (None, None)
+        figures = outputs(own), extremes, agreement, right, float_right, metric
+        return Accuracy(evidence, len(own), self.held_out, *figures)
 
 
 def compared(
@@ -118,7 +126,7 @@ def compared(
     roles: Sequence[Role | None],
     wanted: Sequence[Any],
     got: Sequence[Any],
-    labels: torch.Tensor | None = None,
+    labels: Any = None,
     keep: bool = False,
 ) -> Tally:
     """Of one call."""
@@ -166,11 +174,12 @@ def _values(role: Role, exact: torch.Tensor, own: torch.Tensor, finite: bool) ->
     return Match(power, centred, same.numel(), int(same.sum()), finite=finite)
 
 
-def _top1(exact: torch.Tensor, own: torch.Tensor, labels: torch.Tensor | None) -> Any:
+def _top1(exact: torch.Tensor, own: torch.Tensor, labels: Any) -> Any:
     if exact.dim() != 2 or exact.shape[1] < 2 or exact.is_complex():
         return 0, 0, 0, 0
     classes, found = exact.float().argmax(1), own.float().argmax(1)
-    known = labels.flatten() if labels is not None and labels.numel() == len(classes) else -1
+    given = torch.tensor([] if labels is None else labels).flatten()
+    known = given if len(given) == len(classes) else -1
     pairs = (classes, found), (found, known), (classes, known)
     return len(classes), *(int((one == other).sum()) for one, other in pairs)
 

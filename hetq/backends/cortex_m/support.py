@@ -9,7 +9,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from hetq.ir import ops
-from hetq.ir.program import leaves
+from hetq.trees import leaves
 from hetq.upstream.arm.annotations import is_quantized
 
 _KEPT_ON_INTEGERS = ops.MOVES | {"cat", "repeat", "flip", "full", "clamp"}

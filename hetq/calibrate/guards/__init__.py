@@ -12,8 +12,9 @@ from hetq.calibrate.guards.scales import growing_sums, slow_state, uneven_joins
 from hetq.calibrate.guards.special import exact, sentinels
 from hetq.calibrate.statistics import Stats
 from hetq.ir.float_model import FloatModel
-from hetq.ir.program import is_float, leaves
+from hetq.ir.program import is_float
 from hetq.ir.tensors import Contents
+from hetq.trees import leaves
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ from hetq.calibrate.guards.flow import (
 )
 from hetq.calibrate.statistics import Stats
 from hetq.ir import ops
-from hetq.ir.program import Program, Ref, Spec, Step, Weight, is_float, leaves
+from hetq.ir.program import Program, Ref, Spec, Step, Weight, is_float
 from hetq.ir.tensors import Contents
+from hetq.trees import leaves
 
 _MASKING = -30.0
 """A constant below this, on its way to a softmax or a maximum, is there to switch scores off."""

@@ -21,7 +21,7 @@ from hetq.export.compose.quantizers import BOUNDARY, ORIGIN
 from hetq.ir import ops
 from hetq.ir.origin import mark, origin_of, origins
 from hetq.ir.program import DELEGATE
-from hetq.upstream.private_names import schema_of
+from hetq.upstream.torch_names import schema_of
 
 _LIBRARY = torch.library.Library("hetq", "DEF")
 _LIBRARY.define("elsewhere() -> Tensor")

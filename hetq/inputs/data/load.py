@@ -19,8 +19,9 @@ from hetq.inputs.functions import reported
 from hetq.inputs.limits import MAX_SAMPLES, MAX_UNPACKED_BYTES, check_bytes
 from hetq.inputs.signature import Signature
 from hetq.inputs.sources import EXAMPLE
-from hetq.inputs.spool import Spool
 from hetq.inputs.values import Data, Model, Preprocessing
+from hetq.ir.stored import Sample
+from hetq.jobs.blobs import Blob
 
 DataSource = str | os.PathLike[str] | Iterable[Any] | Data
 
@@ -87,9 +88,7 @@ def _folder(
         found = images.ImageFolder(folder, pictures, model, signature)
         return found.items(notes), found.preprocessing
     return (
-        item
-        for file in used
-        for item in files.from_file(file, signature, notes, f"{file.name}, ")
+        item for file in used for item in files.from_file(file, signature, notes, f"{file.name}, ")
     ), None
 
 
@@ -111,20 +110,29 @@ def _by_number(path: Path) -> str:
 
 def _collect(
     items: Iterable[Item], batcher: Batcher, notes: list[str]
-) -> tuple[Spool, list[Tensor] | None]:
-    samples, labels, labelled = Spool(), [], False
-    for item in items:
-        labelled |= item.label is not None
-        try:
-            for sample, label in batcher.add(item):
-                samples.append(sample)
-                if label is not None:
-                    labels.append(label)
-        except InputError as error:
-            raise InputError(f"{item.place}: {error}") from None
-        check_bytes(samples.size, MAX_UNPACKED_BYTES, "it")
-        if len(samples) > MAX_SAMPLES:
-            raise InputError(f"it has over {MAX_SAMPLES:,} samples. A few hundred will calibrate.")
+) -> tuple[Blob, list[Tensor] | None]:
+    labels, labelled = [], False
+
+    def batches() -> Iterator[Sample]:
+        nonlocal labelled
+        count = size = 0
+        for item in items:
+            labelled |= item.label is not None
+            try:
+                ready = list(batcher.add(item))
+            except InputError as error:
+                raise InputError(f"{item.place}: {error}") from None
+            for sample, label in ready:
+                count, size = count + 1, size + sum(getattr(x, "nbytes", 0) for x in sample)
+                labels.extend([] if label is None else [label])
+                yield sample
+            check_bytes(size, MAX_UNPACKED_BYTES, "it")
+            if count > MAX_SAMPLES:
+                raise InputError(
+                    f"it has over {MAX_SAMPLES:,} samples. A few hundred will calibrate."
+                )
+
+    samples = Blob.write(batches())
     left = len(batcher.waiting)
     if not samples:
         short = f"its {left} rows do not fill the model's batch of {batcher.size}. Add more."

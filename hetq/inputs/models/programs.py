@@ -12,8 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hetq.errors import InputError
 from hetq.inputs.functions import describe
@@ -21,6 +19,7 @@ from hetq.inputs.limits import check_ops
 from hetq.inputs.signature import Signature
 from hetq.inputs.values import Model
 from hetq.ir.stored import Sample
+from hetq.upstream.torch_names import is_tensor_subclass, pytree, schema_of
 
 
 def as_model(value: object, name: str, origin: str = "The model") -> Model:
@@ -50,7 +49,7 @@ def from_program(program: ExportedProgram, name: str, example: Callable[[], Any]
     """`example` gives the flat example inputs or None. A model opens even if they are unusable."""
     calls = list(_calls(program))
     for path, weight in {**program.state_dict, **program.constants}.items():
-        if is_traceable_wrapper_subclass(weight):
+        if is_tensor_subclass(weight):
             raise InputError(
                 f"The weight {path} of {name} is a {type(weight).__name__}, as torchao's quantize_ "
                 "leaves it, and hetq reads only plain tensors. Bring the float model and choose a "
@@ -125,7 +124,7 @@ def _eval_copy(module: nn.Module) -> nn.Module:
     # The module of an exported program has no modes, and says so.
     with suppress(NotImplementedError):
         copied.eval()
-    if any(map(is_traceable_wrapper_subclass, copied.parameters())):
+    if any(map(is_tensor_subclass, copied.parameters())):
         from torchao.utils import unwrap_tensor_subclass
 
         unwrap_tensor_subclass(copied)
@@ -152,6 +151,6 @@ def _trains(node: Node) -> bool:
 @cache
 def _training_arguments(target: Any) -> tuple[str, ...]:
     """The names of an operator's arguments, if any of them selects training."""
-    schema = getattr(target, "_schema", None)
+    schema = schema_of(target)
     names = tuple(argument.name for argument in schema.arguments) if schema else ()
     return names if {"train", "training", "dropout_p"} & set(names) else ()

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from hetq.errors import InputError
 from hetq.inputs.models.programs import from_program
@@ -16,6 +15,7 @@ from hetq.inputs.tensor_files import load_tensors, read_members
 from hetq.inputs.values import Model
 from hetq.upstream.pt2.program import read_program, read_tensor
 from hetq.upstream.pt2.trust import NeedsCode
+from hetq.upstream.torch_names import pytree
 
 
 def open_model_file(path: Path) -> Model:

@@ -20,8 +20,9 @@ from torch.fx.traceback import NodeSource, NodeSourceAction
 from hetq.ir import ops
 from hetq.ir.capture import Capture
 from hetq.ir.materialize import Materializer
-from hetq.ir.program import GETITEM, Program, Ref, Step, Weight, leaves, map_leaves
+from hetq.ir.program import GETITEM, Program, Ref, Step, Weight
 from hetq.ir.tensors import Contents
+from hetq.trees import leaves, map_leaves
 from hetq.upstream import inference
 from hetq.upstream.patching import wrapped
 

@@ -12,7 +12,7 @@ import torch
 from executorch.exir.pass_base import ProxyValue, _ExportPassBase
 from torch import fx
 
-from hetq.ir.program import map_leaves
+from hetq.trees import map_leaves
 from hetq.upstream import inference
 from hetq.upstream.patching import wrapped
 

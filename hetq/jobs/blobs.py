@@ -1,0 +1,125 @@
+"""Values whose tensors are in a file, known by its hash. A job carries only the reference."""
+
+import math
+import mmap
+import os
+import pickle
+import shutil
+import tempfile
+import uuid
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import xxhash
+
+from hetq.files import scratch_space
+from hetq.trees import map_leaves
+
+_ALIGNMENT = 64
+
+
+def raw(tensor: torch.Tensor) -> memoryview:
+    """A tensor's bytes in row-major order, copied only if they are not so already."""
+    flat = tensor.detach().contiguous().reshape(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+
+
+@dataclass(frozen=True)
+class _Stored:
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Blob(Sequence[Any]):
+    """The file goes when the value that `write` gave does. No reader can change it."""
+
+    digest: str
+    path: str = field(repr=False, compare=False)
+    length: int = field(repr=False)
+    index_at: int = field(repr=False)
+
+    @staticmethod
+    def write(values: Iterable[Any]) -> "Blob":
+        digest, path = xxhash.xxh3_128(), _new_file()
+
+        @scratch_space()
+        def append(data: Any) -> int:
+            offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+            while data:
+                data = data[file.write(data) :]
+            return offset
+
+        def store(tensor: torch.Tensor) -> _Stored:
+            digest.update(data := raw(tensor))
+            return _Stored(append(data), tensor.dtype, tuple(tensor.shape))
+
+        try:
+            with path.open("wb", buffering=0) as file:
+                index = [map_leaves(value, torch.Tensor, store) for value in values]
+                index_at = append(pickle.dumps(index))
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
+        digest.update(repr(index).encode())
+        blob = Blob(digest.hexdigest(), str(path), len(index), index_at)
+        weakref.finalize(blob, path.unlink, missing_ok=True)
+        return blob
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, position: Any) -> Any:
+        """With copies of its tensors."""
+        entry = _index(self.path, self.index_at)[position]
+        with Path(self.path).open("rb") as file:
+            return map_leaves(entry, _Stored, lambda stored: _read(file, stored))
+
+    def mapped(self, position: int) -> Any:
+        """With tensors that cost no memory until they are written to."""
+        with Path(self.path).open("rb") as file:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+        def tensor(stored: _Stored) -> torch.Tensor:
+            # Not views of one tensor, since a deep copy of a view copies all of its storage.
+            if not (count := math.prod(stored.shape)):
+                return torch.empty(stored.shape, dtype=stored.dtype)
+            flat = torch.frombuffer(data, dtype=stored.dtype, count=count, offset=stored.offset)
+            return flat.view(stored.shape)
+
+        return map_leaves(_index(self.path, self.index_at)[position], _Stored, tensor)
+
+
+def _read(file: Any, stored: _Stored) -> torch.Tensor:
+    file.seek(stored.offset)
+    file.readinto(raw(tensor := torch.empty(stored.shape, dtype=stored.dtype)))
+    return tensor
+
+
+@lru_cache(maxsize=16)
+def _index(path: str, offset: int) -> list[Any]:
+    with Path(path).open("rb") as file:
+        file.seek(offset)
+        return pickle.load(file)
+
+
+@scratch_space()
+def _new_file() -> Path:
+    """In this process's own folder. A killed process cannot remove its folder, so others do."""
+    for folder in Path(tempfile.gettempdir()).glob("hetq-scratch-*-*"):
+        owner = folder.name.split("-")[2]
+        if owner.isdigit() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(folder, ignore_errors=True)
+    return Path(_folder(tempfile.gettempdir()).name, uuid.uuid4().hex)
+
+
+@cache
+def _folder(parent: str) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(None, f"hetq-scratch-{os.getpid()}-", parent, True)
