@@ -187,8 +187,8 @@ def _ran(adapter: Adapter, result: Result) -> Check:
     if errors or accuracy is None:
         said = " ".join(f"{finding.message} {finding.detail or ''}" for finding in errors)
         return Check("run", "failed", said, scheme)
-    said = f"{accuracy.sqnr_db:.1f} dB ({accuracy.measured_on})"
-    if accuracy.sqnr_db < _LEAST_DB:
+    said = f"{accuracy.closeness_db:.1f} dB ({accuracy.measured_on})"
+    if accuracy.closeness_db < _LEAST_DB:
         return Check("run", "failed", f"{said} is under {_LEAST_DB:g} dB.", scheme)
     if adapter.kind.runs_on == "reference":
         said = f"{said}. {adapter.kind.note_here()}".strip()

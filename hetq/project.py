@@ -327,7 +327,8 @@ class Project:
 
     def export(self, kind: str, stem: str = "model") -> dict[str, bytes]:
         """The files of a `"script"` or an `"etrecord"`, by name. The plan must pass its checks."""
-        from hetq.export.built import Built, export
+        from hetq.export.built import Built
+        from hetq.export.kinds import export
 
         now = self._now
         result, work = self.verify(), self._work(now, None)

@@ -52,7 +52,7 @@ class _Save(Job):
     def timeout(self) -> float:
         return self.lower.timeout
 
-    def if_lost(self, lost: WorkerLost, stage: str) -> None:
+    def if_lost(self, lost: WorkerLost, stage: str) -> Any:
         return None if self.quantize else super().if_lost(lost, stage)
 
     def __call__(self) -> dict[str, bytes] | None:

@@ -40,7 +40,7 @@ class Metric:
         }
 
         def score(values: Sequence[Any]) -> float:
-            more = {name: _copies(offered[name]) for name in self.wants}  # type: ignore[arg-type]
+            more = {name: _copies(offered[name]) for name in self.wants}
             with reported(f"The metric {self.name}"):
                 return float(self.function(_copies(values), **more))
 

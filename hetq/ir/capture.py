@@ -145,11 +145,12 @@ class Capture:
         if isinstance(value, torch.Tensor):
             return Spec(value.dtype, self._value(value.shape), _channels_last(value))
         if isinstance(value, _SYMBOLIC):
-            expr = value.node.expr
+            node: Any = value.node
+            expr = node.expr
             for symbol in expr.free_symbols:
-                self._examples[symbol] = example_size(value.node.shape_env, symbol)
+                self._examples[symbol] = example_size(node.shape_env, symbol)
                 if depends_on_data(symbol):
-                    self._ranges[symbol] = value.node.shape_env.var_to_range[symbol]
+                    self._ranges[symbol] = node.shape_env.var_to_range[symbol]
             return int(expr) if expr.is_Integer else expr
         return value
 

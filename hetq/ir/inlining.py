@@ -11,9 +11,10 @@ from hetq.trees import map_leaves
 
 def kernels_of(compiled: Compiled) -> Program | None:
     """What takes the call's place in the `.pte`, for a backend that has no delegate."""
-    if compiled.kernels:
-        import_module(compiled.kernels.library)
-    return compiled.kernels and compiled.kernels.program
+    if not compiled.kernels:
+        return None
+    import_module(compiled.kernels.library)
+    return compiled.kernels.program
 
 
 def inlined(

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from hetq.results.report import picked, plain
 
 Evidence = Literal["runtime", "reference", "simulated"]
 """Where a figure came from, most trustworthy first."""
@@ -157,6 +159,9 @@ class Accuracy:
         if self.top1 is None or self.float_top1 is None:
             return None
         return round(100 * (self.float_top1 - self.top1), 9)
+
+    def to_dict(self) -> dict[str, Any]:
+        return plain(picked(self, "sqnr_db", "outputs_db", "exact")) | plain(self)
 
     @property
     def _agreement(self) -> float:

@@ -61,7 +61,7 @@ def compare(
 
 def _accuracies(first: Accuracy | None, second: Accuracy | None) -> Iterator[Row]:
     def rounded(accuracy: Accuracy | None) -> float | None:
-        db = accuracy and accuracy.sqnr_db
+        db = accuracy.sqnr_db if accuracy else None
         return round(db, 1) if db is not None and math.isfinite(db) else None
 
     row = _measure("SQNR, dB", rounded(first), rounded(second))

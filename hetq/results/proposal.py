@@ -1,7 +1,7 @@
 """What a search for a placement is asked, and what it answers."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from hetq.errors import InputError, nearest
 from hetq.plan import Plan, Require
 from hetq.results.accuracy import Accuracy, Evidence
 from hetq.results.costs import Costs
+from hetq.results.report import plain
 from hetq.results.result import Result
 
 
@@ -115,9 +116,9 @@ class Proposal:
             "ok": self.met,
             "cost": self.costs and self.costs.to_dict(),
             "search": {
-                "held_out": self.held_out and asdict(self.held_out),
-                "candidates": candidates,
-                "sensitivity": self.sensitivity and asdict(self.sensitivity),
+                "held_out": self.held_out and self.held_out.to_dict(),
+                "candidates": plain(candidates),
+                "sensitivity": plain(self.sensitivity),
                 "notes": list(self.notes),
             },
         }

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from hetq.graph.model import QParams
 from hetq.plan import Plan
 from hetq.results.accuracy import Accuracy
+from hetq.results.report import picked, plain
 
 State = Literal["predicted", "confirmed", "verified"]
 Severity = Literal["error", "warning", "info"]
@@ -209,9 +210,39 @@ class Result:
         return next((finding for finding in self.findings if finding.kind in kinds), None)
 
     def to_dict(self) -> dict[str, Any]:
-        from hetq.results.report import report
-
-        return report(self)
+        node = "name", "module", "op", "requested", "actual", "reason", "delegate", "qparams"
+        boundary = {
+            "from": "source",
+            "to": "destination",
+            "bytes": "nbytes",
+            "from_qparams": "source_qparams",
+            "to_qparams": "destination_qparams",
+            "estimated_added_db": "added_db",
+            "estimated_clipped": "clipped",
+        }
+        report = {
+            "version": 1,
+            **picked(self, "ok", "state"),
+            "plan": self.plan.to_dict(),
+            "nodes": [picked(each, *node) for each in self.nodes.values()],
+            "delegates": [
+                picked(each, "target", "nodes", "rescales", bytes="nbytes")
+                for each in self.delegates
+            ],
+            "boundaries": [
+                picked(each, "tensor", "kind", "converted_by", **boundary)
+                for each in self.boundaries
+            ],
+            "quantized_io": dict(self.quantized_io),
+            "accuracy": self.accuracy and self.accuracy.to_dict(),
+            "findings": [
+                picked(each, "severity", "kind", "nodes", "message", "source", "detail")
+                | {"fixes": [fix.label for fix in each.fixes]}
+                for each in self.findings
+            ],
+            "pte_bytes": self.pte_bytes,
+        }
+        return plain(report)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from hetq.graph.model import QParams
 from hetq.ir.float_model import FloatModel
 from hetq.ir.program import Program, Spec
 
-Run = Callable[[Sequence[Any]], Sequence[Any]]
+Run = Callable[[Any], Sequence[Any]]
 
 
 def on_runtime(model: FloatModel, pte: bytes) -> Run:

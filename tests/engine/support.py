@@ -130,7 +130,7 @@ class Counting(Executor):
 
     def submit(self, job):
         self.jobs += 1
-        if isinstance(job, Lower) and job.calibration:
+        if isinstance(job, Lower) and job.samples:
             self.lowered.append(job.region)
         return shared_workers().submit(job)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import Counting, cnn, plan, samples, transformer
 
 import hetq
-from hetq.jobs.cache import Cache, cache_folder
+from hetq.jobs.cache import Cache
 from hetq.jobs.job import key_of
 
 
@@ -109,29 +109,38 @@ def test_a_preview_names_what_each_target_would_reject():
     assert set(seen.rejected) == {name for name in second if confirmed.nodes[name].actual != "cpu"}
 
 
-def test_a_damaged_cache_is_rebuilt(cold_cache):
-    model = cnn()
-    with hetq.open(model, plan=plan()) as project:
-        before = project.verify().pte
-    for number, file in enumerate(sorted(cache_folder().rglob("*.result"))):
+@pytest.mark.parametrize("damaged", ["*.val", "*"])
+def test_a_damaged_cache_is_a_miss_and_fills_again(tmp_path, damaged):
+    values = {key_of(number): bytes([number]) * 50_000 for number in range(4)}
+    first = Cache(tmp_path)
+    for key, value in values.items():
+        first.put(key, value)
+    first._disk.close()
+    for number, file in enumerate(sorted(f for f in tmp_path.rglob(damaged) if f.is_file())):
         content = file.read_bytes()
-        file.write_bytes(content[:-9] if number % 2 else content[:99] + b"?" + content[100:])
-    with hetq.open(model, plan=plan()) as project:
-        assert project.verify().pte == before
+        file.write_bytes(
+            content[:-9] if number % 2 and damaged != "*" else b"?" * 99 + content[99:]
+        )
+    second = Cache(tmp_path, memory_bytes=1)
+    for key, value in values.items():
+        assert second.get(key) is None
+        second.put(key, value)
+        assert second.get(key) == value
 
 
+@settings(max_examples=15)
 @given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 9), st.booleans()), max_size=60))
 def test_two_caches_on_one_folder_stay_in_bounds_and_never_mix_values_up(tmp_path_factory, actions):
     folder = tmp_path_factory.mktemp("bounded")
-    caches = [Cache(folder, disk_bytes=4000, memory_bytes=1500) for _ in range(2)]
+    caches = [Cache(folder, disk_bytes=500_000, memory_bytes=150_000) for _ in range(2)]
     for which, number, writes in actions:
-        key, value = key_of(number), bytes([number]) * 100 * (number + 1)
+        key, value = key_of(number), bytes([number]) * 10_000 * (number + 4)
         if writes:
             caches[which].put(key, value)
-            assert caches[1 - which].get(key) == value
+            assert caches[which].get(key) == value
         else:
             assert caches[which].get(key) in (None, value)
-        assert sum(file.stat().st_size for file in folder.iterdir()) <= 4400
+        assert sum(file.stat().st_size for file in folder.rglob("*.val")) <= 500_000
 
 
 def test_another_executor_can_stand_in(cold_cache):

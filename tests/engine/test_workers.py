@@ -54,7 +54,7 @@ def test_a_killed_process_leaves_no_worker_and_its_scratch_files_are_swept(tmp_p
     _, alive = psutil.wait_procs(workers, timeout=30)
     assert [worker for worker in alive if worker.status() != psutil.STATUS_ZOMBIE] == []
     with hetq.open(cnn()) as project:
-        project.predict(wait=False)
+        project.predict()
     assert list(Path(tempfile.gettempdir()).glob(f"hetq-scratch-{parent.pid}-*")) == []
 
 

@@ -16,7 +16,7 @@ from hetq.ir.roles import roles
 from hetq.ir.stored import Calls, StoredModel, float_values
 from hetq.jobs.job import Job, WorkerLost
 from hetq.link.program import Linked
-from hetq.run.loop import in_floats, on_runtime
+from hetq.run.loop import Run, in_floats, on_runtime
 from hetq.run.segments import Segmented
 from hetq.trees import leaves
 
@@ -81,7 +81,9 @@ class RunAndCompare(_OnProgram):
     def __call__(self) -> Tally:
         linked, samples, model = self.linked, self.samples, self.linked.stored.model
         segmented = Segmented(contents := linked.contents(), linked.adapters, self.portable_too)
-        run = on_runtime(model, self.pte) if self.pte else Calls(model, linked.program, segmented)
+        run: Run = (
+            on_runtime(model, self.pte) if self.pte else Calls(model, linked.program, segmented)
+        )
         compiled = in_floats(model, run, self.ends)
         reference, jobs = Calls(model, model.program, Interpreter(contents)), roles(model)
         tallies = []

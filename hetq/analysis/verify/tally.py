@@ -130,7 +130,7 @@ def compared(
     keep: bool = False,
 ) -> Tally:
     """Of one call."""
-    matches, slices, top1 = {}, {}, None
+    matches, slices, top1 = {}, dict[tuple[int, int], np.ndarray](), None
     for position, (role, *pair) in enumerate(zip(roles, wanted, got, strict=True)):
         if not role:
             continue
@@ -162,7 +162,8 @@ def _labels(role: Role, exact: torch.Tensor, own: torch.Tensor) -> Match:
         exact = exact.movedim(role.axis, -1).contiguous()
         same = torch.searchsorted(members, exact, right=True) > torch.searchsorted(members, exact)
     true = exact if exact.dtype == torch.bool else torch.zeros_like(same)
-    return Match(None, Power(), same.numel(), *(int(x.sum()) for x in (same, true, true & same)))
+    agreeing, trues, still_true = (int(x.sum()) for x in (same, true, true & same))
+    return Match(None, Power(), same.numel(), agreeing, trues, still_true)
 
 
 def _values(role: Role, exact: torch.Tensor, own: torch.Tensor, finite: bool) -> Match:

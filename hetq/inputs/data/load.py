@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from hetq.errors import InputError
 from hetq.inputs.archives import require_path
-from hetq.inputs.data import files, images
+from hetq.inputs.data import arrays, images
 from hetq.inputs.data.batches import Batcher
 from hetq.inputs.data.items import Item, from_iterable
 from hetq.inputs.functions import reported
@@ -65,9 +65,9 @@ def _items(
     if isinstance(source, Path) and source.is_dir():
         return _folder(source, model, signature, notes)
     if isinstance(source, Path):
-        return files.from_file(source, signature, notes), None
+        return arrays.from_file(source, signature, notes), None
     if isinstance(source, Tensor | np.ndarray | Mapping):
-        return files.from_content(source, signature, notes), None
+        return arrays.from_content(source, signature, notes), None
     if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
         raise InputError(f"it is a {type(source).__name__}, not a path or an iterable of inputs.")
     return from_iterable(source, signature), None
@@ -78,9 +78,9 @@ def _folder(
 ) -> tuple[Iterable[Item], Preprocessing | None]:
     files = list(_walk(folder, set()))
     pictures = [file for file in files if file.suffix.lower() in images.SUFFIXES]
-    used = pictures or [file for file in files if file.suffix.lower() in files.SUFFIXES]
+    used = pictures or [file for file in files if file.suffix.lower() in arrays.SUFFIXES]
     if not used:
-        suffixes = ", ".join((*images.SUFFIXES, *files.SUFFIXES))
+        suffixes = ", ".join((*images.SUFFIXES, *arrays.SUFFIXES))
         raise InputError(f"the folder has no images or arrays ({suffixes}).")
     if stray := sorted(set(files) - {*used, folder / images.SETTINGS}):
         notes.append(f"Files of other kinds are left out: {len(stray)}, such as {stray[0].name}.")
@@ -88,7 +88,7 @@ def _folder(
         found = images.ImageFolder(folder, pictures, model, signature)
         return found.items(notes), found.preprocessing
     return (
-        item for file in used for item in files.from_file(file, signature, notes, f"{file.name}, ")
+        item for file in used for item in arrays.from_file(file, signature, notes, f"{file.name}, ")
     ), None
 
 
