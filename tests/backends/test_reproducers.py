@@ -50,7 +50,7 @@ class Shy(Stateful):
     name = "shy"
 
     def fail(self):
-        if "hetq.lowering" in sys.modules:
+        if "hetq.compile" in sys.modules:
             super().fail()
 
 class Aborts(Stateful):

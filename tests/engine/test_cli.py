@@ -85,7 +85,7 @@ def test_a_bad_plan_exits_with_2_and_leaves_the_output(hetq_in, tmp_path, change
     [
         ("build gone.pt2 --plan plan.json -o m.pte", "gone.pt2"),
         ("build model.pt2 --plan plan.json -o nowhere/m.pte", "no folder"),
-        ("build model.pt2 --plan plan.json -o model.pt2", "named twice"),
+        ("build model.pt2 --plan plan.json -o model.pt2", "also an input"),
         ("check model.pt2 --plan plan.json --data plan.json", "plan.json"),
         ("diagnose model.pt2 --backend ethosu", "Did you mean 'ethos-u'?"),
         ("biuld model.pt2", "No such command"),
@@ -178,7 +178,7 @@ def test_no_output_destroys_an_input(hetq_in, tmp_path, line):
     np.save("folder/0.npy", np.ones((1, 3, 8, 8), np.float32))
     status, printed = hetq_in(line)
     sys.modules.pop("net", None)
-    assert (status, "Cannot write" in printed) == (2, True)
+    assert (status, "Cannot write" in printed) == (2, True), printed
     assert (tmp_path / "net.py").read_text() == source
     assert np.load("folder/0.npy").all()
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Net, kinds, on_runtime, plan, sqnr, transformer
+from support import TARGETS, Net, kinds, on_runtime, plan, sqnr, transformer
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
@@ -11,7 +11,7 @@ import hetq
 
 
 def built(net, shape, the_plan, sizes=None):
-    data = [(torch.randn(shape),) for _ in range(8)]
+    data = [(torch.randn(shape),) for _ in range(64)]
     with hetq.open((net, data[0], ((sizes,),)) if sizes else (net, data[0]), data, the_plan) as p:
         result = p.verify()
     assert result.pte, result.findings[0]
@@ -50,9 +50,9 @@ def test_attention_of_any_length_and_batch():
 
 
 SELECTIONS = {
-    "a mask, after an NPU": (lambda m, x: m.b(m.a(x)[x[:, 1] < 0.3]), plan("cpu", u85=["a"])),
-    "nonzero, before a cut": (
-        lambda m, x: m.b(m.a(x.index_select(0, (x[:, 0] > -0.5).nonzero()[:, 0])).relu()).relu(),
+    "a mask after a cut": (lambda m, x: m.b(m.a(x)[x[:, 1] < 0.3]), plan("float", cpu=["a"])),
+    "a mask before a cut": (
+        lambda m, x: m.b(m.a(x[x[:, 0] > -0.5]).relu()).relu(),
         plan("cpu", float=["b"]),
     ),
     "two masks": (
@@ -67,6 +67,18 @@ def test_sizes_that_depend_on_the_data_cross_targets(name):
     function, the_plan = SELECTIONS[name]
     net = Net(function, a=nn.Linear(8, 8), b=nn.Linear(8, 8))
     assert closeness(net, built(net, (14, 8), the_plan), (14, 8)) > 25
+
+
+def test_a_size_that_depends_on_the_data_follows_an_npu():
+    net = Net(SELECTIONS["a mask after a cut"][0], a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+    result = built(net, (14, 8), plan("cpu", u85=["a"]))
+    assert (result.nodes["linear"].actual, result.accuracy.sqnr_db > 25) == ("u85", True)
+
+
+def test_a_fused_op_cut_off_from_a_target_that_leaves_it_to_portable_kernels():
+    net = Net(lambda m, x: m.b(F.relu6(m.a(x))), a=nn.Conv2d(3, 6, 1), b=nn.Conv2d(6, 4, 3))
+    the_plan = plan("mcu", cpu=["a"]) | {"targets": TARGETS | {"mcu": {"backend": "cortex-m"}}}
+    assert built(net, (1, 3, 6, 6), the_plan).accuracy.sqnr_db > 25
 
 
 @pytest.mark.parametrize("default", ["float", "cpu"])

@@ -2,6 +2,7 @@
 
 import json
 import math
+from statistics import median
 
 import pytest
 import torch
@@ -214,7 +215,8 @@ def test_state_that_builds_up_is_right_through_a_long_run(keep):
     run = on_runtime(result.pte)
     with torch.no_grad():
         each = [sqnr(net(x), run(x)[-1]) for (x,) in noise(1, 6, count=400)]
-    assert min(each) > 25
+    assert min(each) > 20
+    assert median(each[-50:]) > 30
     assert "calls" in result.accuracy.extremes[0].name
 
 

@@ -155,7 +155,7 @@ def test_symbolic_programs_can_be_traced_again(case, tmp_path):
 
 
 def test_knows_every_field_of_the_schema():
-    assert schema.SCHEMA_VERSION == (8, 20), "compare hetq/upstream/pt2_*.py with the new schema"
+    assert schema.SCHEMA_VERSION == (8, 20), "compare hetq/upstream/pt2/ with the new schema"
 
 
 def test_graph_can_be_edited_and_saved_again(small_pt2):
