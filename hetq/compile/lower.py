@@ -76,7 +76,7 @@ class _Watched(Partitioner):
 
 def lower_region(job: Lower) -> Answer:
     try:
-        with shortcuts(checkpoint, enabled=job.shortcuts):
+        with shortcuts(checkpoint, job.shortcuts, bool(job.region.adapter.kind.runs_on)):
             answer, added = _lower(job)
         return _packed(answer, added)
     except (Exception, OwnFault) as error:

@@ -1,7 +1,10 @@
 """Each shortcut gives what the plain path gives. These fail when upstream changes under a patch."""
 
 from dataclasses import replace
+from importlib import import_module
+from inspect import signature
 
+import numpy as np
 import pytest
 import torch
 from support import Net, cnn, plan, samples, transformer
@@ -48,8 +51,55 @@ def test_the_pte_is_the_same_byte_for_byte(make, target, cold_cache):
     assert results[0].nodes == results[1].nodes
     assert results[0].delegates == results[1].delegates
     assert results[0].accuracy == results[1].accuracy is not None
-    # TOSA holds the names of tensors, which tracing changes.
-    assert target == "tosa" or results[0].pte == results[1].pte
+    first, second = (tosa_in(each.pte) if target == "tosa" else each.pte for each in results)
+    assert first
+    assert first == second
+
+
+def tosa_in(pte):
+    """Each TOSA operator with its attributes and tensors. Tracing changes only their names."""
+    from executorch.exir._serialize._program import deserialize_pte_binary
+    from tosa.TosaGraph import TosaGraph
+
+    found = []
+    for delegate in deserialize_pte_binary(pte).program.backend_delegate_data:
+        block = TosaGraph.GetRootAs(delegate.data).Regions(0).Blocks(0)
+        tensors = {t.Name(): t for t in map(block.Tensors, range(block.TensorsLength()))}
+        shapes = {s.Name(): s for s in map(block.Shapes, range(block.ShapesLength()))}
+        numbers = {}
+
+        def described(name, tensors=tensors, shapes=shapes, numbers=numbers):
+            held, number = tensors.get(name) or shapes[name], numbers.setdefault(name, len(numbers))
+            kind = (held.Type(), np.ravel(held.ShapeAsNumpy()).tolist()) if name in tensors else ()
+            return number, kind, np.ravel(held.DataAsNumpy()).tobytes()
+
+        for op in map(block.Operators, range(block.OperatorsLength())):
+            names = (*map(op.Inputs, range(op.InputsLength())), op.Outputs(0))
+            found.append((op.Op(), attributes_of(op), *map(described, names)))
+    return found
+
+
+def attributes_of(op):
+    from tosa.Attribute import Attribute
+
+    name = next(name for name, number in vars(Attribute).items() if number == op.AttributeType())
+    if name == "NONE":
+        return None
+    table = getattr(import_module(f"tosa.{name}"), name)()
+    table.Init(op.Attribute().Bytes, op.Attribute().Pos)
+    readers = (getattr(table, field) for field in dir(table) if field[0].isupper())
+    return [np.ravel(read()).tolist() for read in readers if not signature(read).parameters]
+
+
+def test_a_result_that_is_never_run_keeps_upstreams_validation():
+    program = torch.export.export(nn.ReLU(), (torch.ones(2),))
+    del program.graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default)[0].meta[
+        "val"
+    ]
+    with shortcuts(lambda: None, will_run=True):
+        program.validate()
+    with shortcuts(lambda: None), pytest.raises(Exception, match="val"):
+        program.validate()
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int16])
@@ -94,7 +144,7 @@ def test_every_shortcut_fits_and_one_that_does_not_turns_itself_off(monkeypatch)
     def names():
         return [module.__name__.rpartition(".")[2] for module in fitting.__wrapped__()]
 
-    assert names() == ["codegen", "decomposing", "idle_work", "growth", "retracing"]
+    assert names() == ["codegen", "decomposing", "idle_work", "growth", "retracing", "checks"]
     monkeypatch.setattr(backend_api, "_create_partitions_in_graph_module", lambda module: None)
     monkeypatch.delattr(HistogramObserver, "_non_linear_param_search")
-    assert names() == ["codegen", "decomposing", "retracing"]
+    assert names() == ["codegen", "decomposing", "retracing", "checks"]

@@ -12,7 +12,7 @@ from types import ModuleType
 
 from hetq.upstream.patching import Misfit, wrapped
 
-_NAMES = ("codegen", "decomposing", "idle_work", "growth", "retracing")
+_NAMES = ("codegen", "decomposing", "idle_work", "growth", "retracing", "checks")
 
 
 @cache
@@ -39,16 +39,22 @@ def _applied(*modules: ModuleType) -> Iterator[None]:
 
 
 @contextmanager
-def shortcuts(checkpoint: Callable[[], None], enabled: bool = True) -> Iterator[None]:
-    """`checkpoint` is called before each pass's retrace, where raising is safe."""
+def shortcuts(
+    checkpoint: Callable[[], None], enabled: bool = True, will_run: bool = False
+) -> Iterator[None]:
+    """`checkpoint` is called before each pass's retrace, where raising is safe.
+
+    Only for a result that will be run may upstream's validation be skipped.
+    """
     from executorch.exir.pass_base import _ExportPassBase
 
     def retrace(original: Callable[..., object], *args: object) -> object:
         checkpoint()
         return original(*args)
 
+    chosen = (module for module in fitting() if will_run or not module.__name__.endswith(".checks"))
     with (
-        _applied(*fitting() if enabled else ()),
+        _applied(*chosen if enabled else ()),
         wrapped(_ExportPassBase, "call_submodule", retrace),
     ):
         yield

@@ -11,13 +11,11 @@ import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer_utils
 from executorch.exir._serialize import _dataclass
-from executorch.exir.pass_manager import ExportedProgramPassManager
 from executorch.exir.program import _program
 from executorch.exir.tracer import _default_decomposition_table
 from torch import fx
 from torch._export import utils as export_utils
 from torch._export.passes import replace_view_ops_with_view_copy_ops_pass as view_ops
-from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
 from torchao.quantization.pt2e import HistogramObserver
 
@@ -106,6 +104,3 @@ def patches() -> Iterator[AbstractContextManager[None]]:
     yield wrapped(fx.GraphModule, "print_readable", lambda *args, **kwargs: "")
     # It reads the source of every frame on the stack, to choose a deprecation warning.
     yield wrapped(XnnpackPartitioner, "_check_if_called_from_to_backend", _nothing)
-    # These check the whole graph twice for each pass. hetq checks the result, by running it.
-    yield wrapped(ExportedProgramPassManager, "check", _nothing)
-    yield wrapped(ExportedProgram, "_validate", _nothing)
