@@ -41,7 +41,7 @@ def _retarget(
     if now.state == "predicted":
         return
     plan: Plan = now.plan
-    adapter = registry.adapter(wanted)
+    adapter = registry.adapter(wanted, plan.rewrites)
     if existing := next((n for n, a in registry.adapters(plan).items() if a == adapter), None):
         yield from move(now, nodes, existing, f"{label} ({existing})")
         return

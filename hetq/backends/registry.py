@@ -76,6 +76,8 @@ class Adapter:
     version: str
     options: str
     scheme: str
+    rewrites: bool = True
+    """Whether hetq may give it an op in another form."""
 
     @property
     def kind(self) -> type[Backend]:
@@ -126,7 +128,7 @@ def adapters(plan: Plan) -> dict[str, Adapter]:
     made = {}
     for name, target in plan.targets.items():
         try:
-            made[name] = adapter(target)
+            made[name] = adapter(target, plan.rewrites)
         except InputError as error:
             raise InputError(f"targets.{name} of the plan: {error}") from None
     return made
@@ -139,7 +141,7 @@ def source_of(name: str) -> str:
     return sources[name]
 
 
-def adapter(target: Target) -> Adapter:
+def adapter(target: Target, rewrites: bool = True) -> Adapter:
     source = source_of(target.backend)
     kind = _load(source)
     scheme = target.quantization or next(iter(kind.schemes))
@@ -154,7 +156,7 @@ def adapter(target: Target) -> Adapter:
             hint = nearest(key, kind.Options.model_fields)
             raise InputError(f"{kind.name} has no option {key!r}. {hint}") from None
         raise InputError(f"option {key} is {first['input']!r}. {first['msg']}.") from None
-    return Adapter(source, _version(source), options.model_dump_json(), scheme)
+    return Adapter(source, _version(source), options.model_dump_json(), scheme, rewrites)
 
 
 def widened(target: Target) -> Target | None:

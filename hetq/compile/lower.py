@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from executorch.exir import to_edge_transform_and_lower
-from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch import fx
 from torch.export import ExportedProgram
 
@@ -19,8 +17,10 @@ from hetq.compile.job import Lower
 from hetq.compile.kernels import convert
 from hetq.compile.ports import adopt_grids, integer_name, output_names, with_handoff
 from hetq.compile.quantize import Hazards, quantize
+from hetq.compile.rewrites import rewritten
 from hetq.compile.row_scales import as_it_runs
 from hetq.compile.verdicts import read_verdicts
+from hetq.compile.watching import Decided, lower_watched
 from hetq.graph.model import QParams
 from hetq.ir import ops
 from hetq.ir.capture import Capture
@@ -33,45 +33,10 @@ from hetq.jobs.worker import checkpoint
 from hetq.partition.answers import Answer, Cause, Lowered, Rejection, Verdicts
 from hetq.upstream.leaks import forget_graphs
 from hetq.upstream.patching import Misfit
-from hetq.upstream.private_names import unverified
 from hetq.upstream.runtime import has_kernel
 from hetq.upstream.shortcuts import shortcuts
 
 _LARGE = 32 << 20
-
-
-class _Decided(BaseException):
-    """The verdicts are all that is wanted, so compiling is skipped."""
-
-
-class _Watched(Partitioner):
-    """Another partitioner, whose tags are shown to `watch` before anything is compiled."""
-
-    def __init__(
-        self, inner: Partitioner, watch: Callable[[fx.Graph, Callable[[fx.Node], bool]], None]
-    ) -> None:
-        super().__init__()
-        self._inner = inner
-        self._watch = watch
-
-    def transform_for_pre_decomposition(self, program: ExportedProgram) -> ExportedProgram:
-        return self._inner.transform_for_pre_decomposition(program)
-
-    def ops_to_not_decompose(self, program: ExportedProgram) -> Any:
-        return self._inner.ops_to_not_decompose(program)
-
-    def partition(self, program: ExportedProgram) -> PartitionResult:
-        result = self._inner.partition(program)
-        kept, check = self.ops_to_not_decompose(program)
-
-        def preserved(node: fx.Node) -> bool:
-            name = ops.name_of(node.target)
-            if ops.resolve(name.removeprefix("edge.")) not in kept:
-                return False
-            return not has_kernel(name) or not check or check(node)
-
-        self._watch(result.tagged_exported_program.graph, preserved)
-        return result
 
 
 def lower_region(job: Lower) -> Answer:
@@ -126,7 +91,7 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
     with backends_turn():
         backend = region.adapter.create()
     source = model.region(region.units)
-    quantized, repairs = quantize_region(job, source, contents, backend)
+    quantized, repairs, rewrites = prepare_region(job, source, contents, backend)
     quantized = with_handoff(quantized, source.returned, region.handoff)
 
     log, verdicts = Log(), Verdicts()
@@ -137,7 +102,7 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
         log.rejections += getattr(partitioner, "rejections", ())
         verdicts = read_verdicts(graph, model, region.units, backend, log, preserved, repairs)
         if job.samples is None or not verdicts.settled(region):
-            raise _Decided
+            raise Decided
 
     materializer = Materializer(quantized, contents)
     exported = materializer.exported()
@@ -154,14 +119,9 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
                     for module, made in converted.kernels.items()
                 }
             else:
-                manager = to_edge_transform_and_lower(
-                    exported,
-                    partitioner=[_Watched(partitioner, watch)] if partitioner else None,
-                    # The verifier stops at the first op outside core ATen; `kernelless` names all.
-                    compile_config=unverified(),
-                )
+                manager = lower_watched(exported, partitioner, watch)
             materializer.check_sizes()
-    except _Decided:
+    except Decided:
         return Answer(verdicts), {}
     del exported  # which holds the float weights
 
@@ -176,13 +136,32 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
         _delegates(edge, model, region.units, verdicts),
         *_qparams(quantized, source),
         repairs,
+        rewrites,
         kernelless,
         b"",
     )
     return Answer(verdicts, lowered), contents.added
 
 
-def quantize_region(
+def prepare_region(
+    job: Lower, source: Program, contents: Contents, backend: Backend
+) -> tuple[Program, dict[str, str], dict[str, str]]:
+    """What the partitioner is shown, with what was repaired and what was rewritten, by op."""
+    quantized, repairs = _quantized(job, source, contents, backend)
+    if not job.region.adapter.rewrites:
+        return quantized, repairs, {}
+
+    def sample() -> list[Any]:
+        assert job.samples
+        return next(
+            float_values(job.stored.model, contents, list(source.inputs), job.samples.calls())
+        )
+
+    program, rewrites = rewritten(quantized, contents, job.region.adapter, job.samples and sample)
+    return program, repairs, rewrites
+
+
+def _quantized(
     job: Lower, source: Program, contents: Contents, backend: Backend
 ) -> tuple[Program, dict[str, str]]:
     model = job.stored.model

@@ -166,6 +166,6 @@ def _failure(engine: Engine, now: PlacedModel, finding: Finding) -> Region:
         why = move.rejection
         if why.culprits and finding.kind not in _FOUND_BY_RUNNING and finding.detail == why.detail:
             target = now.plan.targets.get(move.target) or registry.PORTABLE_TARGET
-            adapter = registry.adapter(target)
+            adapter = registry.adapter(target, now.plan.rewrites)
             return engine.trial(Region(adapter, (), tuple(engine.guards.on(adapter))), why.culprits)
     return engine.trial(now.part_of[first].region, finding.nodes)

@@ -117,7 +117,7 @@ class Step:
     def find(self, kind: type) -> Iterator[Any]:
         return (leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, kind))
 
-    def mapped(self, kind: type, change: Callable[[Any], Any]) -> Step:
+    def mapped(self, kind: Any, change: Callable[[Any], Any]) -> Step:
         args, kwargs = map_leaves((self.args, self.kwargs), kind, change)
         return replace(self, args=args, kwargs=kwargs)
 

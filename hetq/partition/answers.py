@@ -102,6 +102,8 @@ class Lowered:
     """By op, and then by the op or the weight that it reads."""
     repairs: Mapping[str, str]
     """What was done to avoid a known fault, by op."""
+    rewrites: Mapping[str, str]
+    """What an op became, so that the target takes more of it."""
     kernelless: Mapping[str, str]
     """The operator that is left with no runtime kernel, by op."""
     contents: bytes = field(repr=False)

@@ -63,7 +63,10 @@ def settle(
     answerer: Answerer,
 ) -> Partition:
     """`reads` has the units to place, each with those of them that it reads."""
-    adapters = {PORTABLE: registry.adapter(registry.PORTABLE_TARGET), **registry.adapters(plan)}
+    adapters = {
+        PORTABLE: registry.adapter(registry.PORTABLE_TARGET, plan.rewrites),
+        **registry.adapters(plan),
+    }
     adapters[_NOWHERE] = adapters[PORTABLE]
     where = {unit: requested.get(unit, plan.default) for unit in reads}
     moves: dict[str, tuple[Departure, ...]] = {}

@@ -138,6 +138,8 @@ class Plan(_Strict):
     """The hand-off of single tensors, by the ATen node that makes each."""
     quantized_io: bool = False
     """Whether the program itself takes and returns integers, where its first and last ops do."""
+    rewrites: bool = True
+    """Whether an op may be put in another form, so that its target takes more of it."""
     device: Device = Device()
     require: Require = Require()
     pins: dict[str, str] = {}

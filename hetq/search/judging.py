@@ -49,7 +49,7 @@ class Quantize(Job):
         return sum(job.timeout for job in self.regions)
 
     def __call__(self) -> Piece:
-        from hetq.compile.lower import quantize_region
+        from hetq.compile.lower import prepare_region
         from hetq.upstream.shortcuts import shortcuts
 
         stored, programs = self.regions[0].stored, []
@@ -57,7 +57,7 @@ class Quantize(Job):
         for job in self.regions:
             source, backend = stored.model.region(job.region.units), job.region.adapter.create()
             with shortcuts(checkpoint):
-                program, _ = quantize_region(job, source, contents, backend)
+                program, *_ = prepare_region(job, source, contents, backend)
             programs.append((as_it_runs(program, backend), source.returned))
         return Piece(
             self.key, tuple(programs), (pickle.dumps(contents.added, pickle.HIGHEST_PROTOCOL),)

@@ -91,5 +91,7 @@ def safeguards(now: PlacedModel) -> Iterator[Finding]:
     for part in now.partition.parts:
         for name, what in part.answer.lowered.repairs.items() if part.answer.lowered else ():
             groups["fault-avoided", what].append(name)
+        for name, what in part.answer.lowered.rewrites.items() if part.answer.lowered else ():
+            groups["rewritten", what].append(name)
     for (kind, what), nodes in groups.items():
         yield Finding("info", kind, tuple(nodes), f"{naming(now.graph, nodes)}: {what}.")

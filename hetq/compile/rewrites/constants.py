@@ -1,0 +1,66 @@
+"""Work that depends on no input is done once, now.
+
+add(x, upsample_bicubic2d(table))  ->  add(x, resized_table)
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from hetq.ir import ops
+from hetq.ir.interpret import Interpreter
+from hetq.ir.program import Program, Ref, Spec, Step, Weight
+from hetq.ir.tensors import Contents
+from hetq.upstream.torch_names import aten_op
+
+WHAT = "it depends on no input, so it was computed once, at build time"
+_GROWTH = 256 << 10
+"""The bytes by which a constant may be larger than the weights that it is made from."""
+
+
+def folded(program: Program, contents: Contents) -> tuple[Program, list[Step]]:
+    """With the steps that are gone."""
+    constant = set(_constant(program))
+    ends = [
+        name
+        for name in program.by_name
+        if name in constant and isinstance(program.values[name], Spec)
+        if name in program.returned or any(u.name not in constant for u in program.users[name])
+    ]
+    if not ends:
+        return program, []
+    part = replace(program.extract(constant), inputs={}).returning(map(Ref, ends))
+    values = Interpreter(contents).run(part, [])
+    weights = {
+        n: contents.add(v.contiguous().clone(), n) for n, v in zip(ends, values, strict=True)
+    }
+
+    def kept(step: Step) -> Step:
+        if step.name in weights:  # it is dropped unless it is returned, which a weight cannot be
+            args = (weights[step.name],)
+            return replace(step, op="aten.clone.default", args=args, kwargs={}, parameters=())
+        return step.mapped(Ref, lambda ref: weights.get(ref.name, ref))
+
+    result = replace(program, steps=tuple(map(kept, program.steps))).returning(program.outputs)
+    return result, [step for step in part.steps if step.name not in result.by_name]
+
+
+def _constant(program: Program) -> Iterator[str]:
+    """Integer weights stay integers, and nothing is folded that would grow the program much."""
+    held: dict[str, int] = {}
+    for step in program.steps:
+        if all(name in held for name in step.reads) and _foldable(step):
+            sources: Any = [weight.spec for weight in step.find(Weight)]
+            size = program.nbytes(sources) + sum(held[name] for name in step.reads)
+            if program.nbytes(step.value) <= size + _GROWTH:
+                held[step.name] = size
+                yield step.name
+
+
+def _foldable(step: Step) -> bool:
+    if step.base in ops.DEQUANTIZE or any(step.find(Program)) or step.value is None:
+        return False
+    tags = getattr(aten_op(ops.resolve(step.op)), "tags", ())
+    return not {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape} & set(tags)
