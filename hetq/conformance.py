@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Literal
 
+from hetq.accuracy import decibels
 from hetq.backends import Backend, BackendOptions, KernelBackend, registry
 from hetq.backends.registry import Adapter
 from hetq.errors import InputError
@@ -186,8 +187,8 @@ def _ran(adapter: Adapter, result: Result) -> Check:
     if errors or accuracy is None:
         said = " ".join(f"{finding.message} {finding.detail or ''}" for finding in errors)
         return Check("run", "failed", said, scheme)
-    said = f"{accuracy.sqnr_db:.1f} dB ({accuracy.measured_on})"
-    if accuracy.sqnr_db < _LEAST_DB:
+    said = f"{decibels(accuracy.closeness_db)} ({accuracy.measured_on})"
+    if accuracy.closeness_db < _LEAST_DB:
         return Check("run", "failed", f"{said} is under {_LEAST_DB:g} dB.", scheme)
     if adapter.kind.runs_on == "reference":
         said = f"{said}. {adapter.kind.note_here()}".strip()

@@ -1,6 +1,7 @@
 """Regions as `.pt2` files, for a script or a reproducer. These run in a worker."""
 
 import io
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -36,5 +37,16 @@ def with_sizes(program: Program) -> Program:
 
 def pt2(program: Program, contents: Contents, *signature: Any) -> bytes:
     """`signature` is as for `Materializer.exported`."""
-    torch.export.save(Materializer(program, contents).exported(*signature), file := io.BytesIO())
+    exported = Materializer(program, contents).exported(*signature)
+    # A size that depends on the data has a new symbol in this graph, and loading needs its range.
+    exported.range_constraints.update(_ranges(exported.graph))
+    torch.export.save(exported, file := io.BytesIO())
     return file.getvalue()
+
+
+def _ranges(graph: torch.fx.Graph) -> Iterator[tuple[Any, Any]]:
+    for value in leaves([node.meta.get("val") for node in graph.nodes]):
+        for size in getattr(value, "shape", [value]):
+            if isinstance(size, torch.SymInt):
+                known = size.node.shape_env.var_to_range
+                yield from ((symbol, known[symbol]) for symbol in size.node.expr.free_symbols)

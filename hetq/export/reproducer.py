@@ -90,9 +90,11 @@ def reproducer(engine: Engine, now: Situation, finding: Finding, work: Work) -> 
         f"Seen with {versions()}. Run: python reproduce.py",
         f"hetq ran this script before it saved it. {outcome}",
         output and f"The end of what it printed:\n{output}",
+        "adapters/ holds the source of the backend's adapter." * ("adapters/__init__.py" in files),
         "model.pt2 holds these ops' weights, and samples.pt a few of their inputs.\n",
     )
-    return zipped(files | {"README.txt": "\n\n".join(filter(None, paragraphs)).encode()})
+    readme = "\n\n".join(text for text in paragraphs if text)
+    return zipped(files | {"README.txt": readme.encode()})
 
 
 def _files(engine: Engine, job: Lower, work: Work) -> dict[str, bytes]:

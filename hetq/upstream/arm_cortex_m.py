@@ -11,9 +11,12 @@ from executorch.backends.cortex_m.ops import operators
 from torch.nn import functional
 
 
-def _conv2d(*tensors: torch.Tensor, **geometry: Any) -> torch.Tensor:
+def _conv2d(
+    image: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, **geometry: Any
+) -> torch.Tensor:
     """Exact, as float64 holds every sum that int32 does."""
-    return functional.conv2d(*(each.double() for each in tensors), **geometry).to(tensors[0].dtype)
+    sums = functional.conv2d(image.double(), weight.double(), bias.double(), **geometry)
+    return sums.to(image.dtype)
 
 
 operators.F = SimpleNamespace(**{**vars(functional), "conv2d": _conv2d})
