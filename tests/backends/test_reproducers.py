@@ -113,7 +113,7 @@ def of_a_sound_backend(target, folder):
     claimed = Finding("error", "miscompile", ("linear",), "", reproducible=True)
     with opened(target) as project:
         readme = unpacked(project.reproducer(claimed), folder)
-        grid = project.lower().nodes["linear"].input_qparams.get("x")
+        grid = project.lower().nodes["linear"].input_qparams.get("inputs_0")
     assert "NOT reproduce the fault: it ends without an error" in readme, readme
     return readme, grid
 
