@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from executorch.exir import to_edge_transform_and_lower
@@ -27,6 +29,21 @@ def instructions(pte):
         else plan.delegates[call.delegate_index].id
         for call in (each.instr_args for each in plan.chains[0].instructions)
     ]
+
+
+def operands(pte):
+    """Each instruction's arguments and each delegate's bytes, however constants are numbered."""
+    program = deserialize_pte_binary(pte).program
+    plan = program.execution_plan[0]
+
+    def value(index):
+        held = plan.values[index].val
+        if hasattr(held, "data_buffer_idx"):
+            return replace(held, data_buffer_idx=program.constant_buffer[held.data_buffer_idx])
+        return list(map(value, held.items)) if type(held).__name__ == "IntList" else held
+
+    calls = [list(map(value, each.instr_args.args)) for each in plan.chains[0].instructions]
+    return calls, program.backend_delegate_data, plan.non_const_buffer_sizes
 
 
 def stock(module, example, data, core="cortex-m55"):
@@ -171,8 +188,9 @@ def test_the_etrecord_ties_each_kernel_to_its_op(mixed, tmp_path):
 
 @pytest.mark.extras
 def test_the_script_rebuilds_the_kernels_without_hetq(mixed, tmp_path):
-    assert instructions(run_script(mixed, tmp_path)) == instructions(mixed.verify().pte)
-    assert (tmp_path / "build.pte").read_bytes() == mixed.verify().pte
+    made, built = run_script(mixed, tmp_path), mixed.verify().pte
+    assert instructions(made) == instructions(built)
+    assert operands(made) == operands(built)
 
 
 def test_compose_refuses_passes_that_it_cannot_scope():

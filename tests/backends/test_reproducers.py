@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -106,6 +107,14 @@ def test_a_fault_that_does_not_show_is_not_claimed(faulty):
 
 def test_a_crash_is_reproduced(faulty):
     assert "It reproduces the fault: it dies" in faulty("aborts", "backend-crashed")
+
+
+def test_wrong_values_are_reproduced(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_from_files", {})
+    registry.register_file(Path(__file__).parents[1] / "engine/faulty_backends.py")
+    with opened({"backend": "corrupts"}) as project:
+        readme = unpacked(project.reproducer(kinds(project.verify())["miscompile"]), tmp_path)
+    assert "It reproduces the fault: it computes wrong values" in readme
 
 
 def of_a_sound_backend(target, folder):
