@@ -47,6 +47,6 @@ def pt2(program: Program, contents: Contents, *signature: Any) -> bytes:
 def _ranges(graph: torch.fx.Graph) -> Iterator[tuple[Any, Any]]:
     for value in leaves([node.meta.get("val") for node in graph.nodes]):
         for size in getattr(value, "shape", [value]):
-            if isinstance(size, torch.SymInt):
+            if isinstance(size, torch.SymInt) and size.node.shape_env:
                 known = size.node.shape_env.var_to_range
                 yield from ((symbol, known[symbol]) for symbol in size.node.expr.free_symbols)

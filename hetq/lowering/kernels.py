@@ -18,7 +18,7 @@ from hetq.ir import ops
 from hetq.ir.origin import origins
 from hetq.ir.program import ALLOC, GETITEM
 from hetq.lowering.regions import cut
-from hetq.upstream.private_names import unverified
+from hetq.upstream.private_names import schema_of, unverified
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Converted:
 def convert(exported: ExportedProgram, backend: KernelBackend, log: Log) -> Converted:
     config = unverified(backend.preserved_ops())
     edge = to_edge_transform_and_lower(exported, compile_config=config)
+    _mend_flags(edge.exported_program().graph)
     graph = edge.exported_program().graph
     marked = origins(graph)
     judged = [node for node in marked if not _is_glue(node)]
@@ -54,6 +55,16 @@ def convert(exported: ExportedProgram, backend: KernelBackend, log: Log) -> Conv
         else:
             node.meta["delegation_tag"] = runs[node]
     return Converted(graph, manager, kernels)
+
+
+def _mend_flags(graph: fx.Graph) -> None:
+    """A quantizer's pass may write 0 for False. Tracing would mend that; a kernel needs a bool."""
+    for node in graph.nodes:
+        if node.op == "call_function" and ops.name_of(node.target).startswith("edge."):
+            given = zip(node.args, schema_of(node.target).arguments, strict=False)
+            for position, (value, parameter) in enumerate(given):
+                if type(value) is int and str(parameter.type) == "bool":
+                    node.update_arg(position, bool(value))
 
 
 def _is_glue(node: fx.Node) -> bool:
