@@ -13,6 +13,7 @@ from hetq.backends import Backend, BackendOptions, KernelBackend, registry
 from hetq.backends.registry import Adapter
 from hetq.errors import InputError
 from hetq.plan import PORTABLE, Plan, Target
+from hetq.results.accuracy import decibels
 
 if TYPE_CHECKING:
     from hetq.results.result import Result
@@ -187,7 +188,7 @@ def _ran(adapter: Adapter, result: Result) -> Check:
     if errors or accuracy is None:
         said = " ".join(f"{finding.message} {finding.detail or ''}" for finding in errors)
         return Check("run", "failed", said, scheme)
-    said = f"{accuracy.closeness_db:.1f} dB ({accuracy.measured_on})"
+    said = f"{decibels(accuracy.closeness_db)} ({accuracy.measured_on})"
     if accuracy.closeness_db < _LEAST_DB:
         return Check("run", "failed", f"{said} is under {_LEAST_DB:g} dB.", scheme)
     if adapter.kind.runs_on == "reference":
