@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -108,12 +109,20 @@ def test_a_crash_is_reproduced(faulty):
     assert "It reproduces the fault: it dies" in faulty("aborts", "backend-crashed")
 
 
+def test_wrong_values_are_reproduced(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_from_files", {})
+    registry.register_file(Path(__file__).parents[1] / "engine/faulty_backends.py")
+    with opened({"backend": "corrupts"}) as project:
+        readme = unpacked(project.reproducer(kinds(project.verify())["miscompile"]), tmp_path)
+    assert "It reproduces the fault: it computes wrong values" in readme
+
+
 def of_a_sound_backend(target, folder):
     """The README, which ends with the script's output, for a fault that is not there."""
     claimed = Finding("error", "miscompile", ("linear",), "", reproducible=True)
     with opened(target) as project:
         readme = unpacked(project.reproducer(claimed), folder)
-        grid = project.lower().nodes["linear"].input_qparams.get("x")
+        grid = project.lower().nodes["linear"].input_qparams.get("inputs_0")
     assert "NOT reproduce the fault: it ends without an error" in readme, readme
     return readme, grid
 
