@@ -197,7 +197,7 @@ def test_a_channels_last_input_keeps_its_layout():
 
 
 def test_without_data_it_says_so():
-    with hetq.open(cnn(), plan=plan()) as project:
+    with hetq.open(cnn(), "example", plan=plan()) as project:
         assert "example inputs" in kinds(project.lower())["no-data"].message
         project.set_data(samples(cnn()[1]))
         assert "no-data" not in kinds(project.lower())

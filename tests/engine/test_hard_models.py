@@ -133,7 +133,7 @@ RIGHT = {
 
 def opened(case, where):
     """On one target, or with the first half of its ops on Ethos-U and the rest on XNNPACK."""
-    project = hetq.open(case, plan=plan("cpu" if where == "cut" else where))
+    project = hetq.open(case, "example", plan=plan("cpu" if where == "cut" else where))
     if where == "cut":
         names = [node.name for node in project.graph.ops]
         project.place("u85", nodes=names[: len(names) // 2])

@@ -16,7 +16,7 @@ from hetq.jobs.job import key_of
 
 def test_an_edit_lowers_only_the_region_that_changed_and_undo_and_reopening_nothing(cold_cache):
     model, counting = cnn(), Counting()
-    with hetq.open(model, plan=plan(float=["b"]), executor=counting) as project:
+    with hetq.open(model, "example", plan=plan(float=["b"]), executor=counting) as project:
         project.lower()
         counting.lowered.clear()
         project.place("dynamic", modules=["b"])
@@ -26,7 +26,7 @@ def test_an_edit_lowers_only_the_region_that_changed_and_undo_and_reopening_noth
         jobs = counting.jobs
         project.undo()
         assert project.lower().state == project.predict(wait=False).state == "confirmed"
-    with hetq.open(model, plan=plan(dynamic=["b"]), executor=counting) as project:
+    with hetq.open(model, "example", plan=plan(dynamic=["b"]), executor=counting) as project:
         assert project.verify().pte
     assert counting.jobs == jobs
 
@@ -48,7 +48,7 @@ def test_whatever_affects_the_result_is_in_the_key(change):
 
 
 def test_an_edit_supersedes_the_work_under_way(cold_cache):
-    with hetq.open(cnn(), plan=plan(u85=["a", "b"])) as project, ThreadPoolExecutor() as threads:
+    with hetq.open(cnn(), "example", plan=plan(u85=["a", "b"])) as project, ThreadPoolExecutor() as threads:
         started = threading.Event()
         stale = threads.submit(
             project.lower, lambda step: step.stage == "lowering" and started.set()
@@ -78,7 +78,7 @@ edits = st.one_of(
 def test_any_sequence_of_edits_ends_in_the_pte_of_a_cold_build(tmp_path_factory, sequence):
     torch.manual_seed(0)
     model = cnn()
-    with hetq.open(model, plan=plan()) as project:
+    with hetq.open(model, "example", plan=plan()) as project:
         for edit in sequence:
             if isinstance(edit, str):
                 getattr(project, edit)()
@@ -87,7 +87,7 @@ def test_any_sequence_of_edits_ends_in_the_pte_of_a_cold_build(tmp_path_factory,
         warm, final = project.verify().pte, project.plan
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HETQ_CACHE_DIR", str(tmp_path_factory.mktemp("cold")))
-        with hetq.open(model, plan=final) as project:
+        with hetq.open(model, "example", plan=final) as project:
             assert warm == project.verify().pte is not None
 
 
@@ -146,6 +146,6 @@ def test_two_caches_on_one_folder_stay_in_bounds_and_never_mix_values_up(tmp_pat
 def test_another_executor_can_stand_in(cold_cache):
     with (
         ThreadPoolExecutor(1) as one,
-        hetq.open(cnn(), plan=plan(float=["b"]), executor=one) as project,
+        hetq.open(cnn(), "example", plan=plan(float=["b"]), executor=one) as project,
     ):
         assert project.verify().accuracy.sqnr_db > 30

@@ -46,7 +46,7 @@ def test_the_pte_is_the_same_byte_for_byte(make, target, cold_cache):
     model, results = make(), []
     for executor in (None, Plain()):
         cold_cache()
-        with hetq.open(model, plan=plan(target), executor=executor) as project:
+        with hetq.open(model, "example", plan=plan(target), executor=executor) as project:
             results.append(project.verify())
     assert results[0].nodes == results[1].nodes
     assert results[0].delegates == results[1].delegates
