@@ -9,10 +9,13 @@ export function fill(region, html) {
     template.content.replaceChildren(...template.content.children);
   }
   const subject = region.firstElementChild?.id;
+  const firstBefore = region.querySelector("[autofocus]");
   patchChildren(region, template.content);
   if (region.firstElementChild?.id !== subject) region.scrollTop = 0;
   if (!region.contains(document.activeElement)) {
-    (region.querySelector("[autofocus]") ?? region.querySelector("[role=dialog]"))?.focus();
+    const first = region.querySelector("[autofocus]");
+    const dialog = region.querySelector("[role=dialog]");
+    (first === firstBefore ? dialog : (first ?? dialog))?.focus({ preventScroll: true });
   }
   for (const chart of region.querySelectorAll("[data-figure]")) plot(chart);
 }
@@ -72,7 +75,7 @@ async function plot(chart) {
   chart.style.height = `${layout.height}px`;
   const Plotly = await loadPlotly();
   if (!chart.isConnected || chart.plotted !== figure) return;
-  await Plotly.react(chart, data, layout, { displayModeBar: false });
+  await Plotly.react(chart, data, layout, { displayModeBar: false, responsive: true });
   chart.removeAllListeners("plotly_click");
   chart.on("plotly_click", ({ points: [{ customdata: detail }] }) => {
     if (detail) chart.dispatchEvent(new CustomEvent("run", { bubbles: true, detail }));

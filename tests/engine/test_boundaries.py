@@ -224,3 +224,13 @@ def test_a_loop_that_cannot_be_emitted_is_named():
     with hetq.open(*looping(), plan()) as project:
         worst = project.verify().findings[0]
     assert (worst.kind, worst.nodes) == ("no-kernel", ("while_loop",))
+
+
+def test_a_predicted_boundary_has_the_quantized_sides_that_it_will_have():
+    layers = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))).eval()
+    with hetq.open((layers, (torch.randn(2, 4),)), "example", plan()) as project:
+        project.lower()
+        project.place("float", modules=["1"])
+        for result in (project.predict(wait=False), project.link()):
+            assert [each.quantized for each in result.boundaries] == [(True, False), (False, True)]
+            assert result.boundaries[1].source_qparams is None

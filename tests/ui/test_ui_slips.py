@@ -40,6 +40,15 @@ def test_new_data_with_a_broken_plan_changes_nothing_and_alone_is_undone(tiny, t
     expect(tiny.button("Undo")).to_be_disabled()
 
 
+def test_without_data_the_download_asks_for_some_or_for_the_example(tiny):
+    tiny.open(data="")
+    tiny.button("Download .pte").click()
+    expect(tiny.dialog).to_contain_text("No calibration data", timeout=PATIENCE_MS)
+    assert [tiny.fetch(kind).status for kind in ("pte", "script.zip")] == [409, 409]
+    assert tiny.download(tiny.button("Use the example inputs")).read_bytes()[4:6] == b"ET"
+    expect(tiny.dock).to_contain_text("the example inputs")
+
+
 def test_two_uploads_of_one_name_each_keep_their_project(tiny, tmp_path):
     (tmp_path / "other").mkdir()
     upload(tiny, tmp_path / "tiny.pt2")

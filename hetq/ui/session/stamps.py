@@ -14,6 +14,10 @@ class Stamps:
     def take(self, *sources: str | None) -> None:
         self._taken |= {source: _stamp(source) for source in sources if source}
 
+    def take_new(self, *sources: str | None) -> None:
+        """For data that came back with a project or by an undo."""
+        self.take(*(source for source in sources if source not in self._taken))
+
     def fresh(self, *sources: str | None) -> bool:
         """One that was never stamped counts as changed."""
         return all(self._taken.get(source) == _stamp(source) for source in sources if source)

@@ -207,6 +207,7 @@ class Studio:
     def _enter(self, snapshot: Snapshot, *, new_revision: bool = True) -> None:
         sketched = snapshot.phase is Phase.SKETCHED
         self._behind = self._unsketched() if sketched else Snapshot(snapshot.sources)
+        self.stamps.take_new(snapshot.sources.data, snapshot.sources.eval_data)
         self.now = replace(snapshot, revision=self.now.revision + new_revision)
         self._update()
 
