@@ -159,7 +159,7 @@ def test_auto_shows_the_plans_limits_and_owns_up_to_a_search_that_tried_nothing(
 
 
 def test_a_grouped_finding_opens_to_all_its_ops_and_rows_take_focus(tiny):
-    tiny.use_plan(PLAN | {"rules": [{"target": "npu", "ops": ["batch_norm", "add", "layer_norm"]}]})
+    tiny.use_plan(PLAN | {"rules": [{"target": "npu", "ops": ["relu", "add", "layer_norm"]}]})
     tiny.go("Debug")
     tiny.confirmed()
     finding = tiny.dock.locator(".finding", has_text="tiny region")
