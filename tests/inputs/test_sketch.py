@@ -100,7 +100,8 @@ def test_code_is_not_sketched(source):
 
 def test_the_app_and_a_sketch_do_without_torch(small_pt2):
     script = (
-        "import sys, hetq.cli, hetq.ui.server.application; from hetq.inputs.sketch import sketch_model;"
+        "import sys, hetq.cli, hetq.ui.server.application;"
+        "from hetq.inputs.sketch import sketch_model;"
         "slow = lambda: sorted({'torch', 'sympy', 'networkx', 'streamlit'} & sys.modules.keys());"
         "sketch_model('demo:digits'); print(slow()); sketch_model(sys.argv[1]); print(slow())"
     )

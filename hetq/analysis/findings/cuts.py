@@ -67,8 +67,9 @@ def islands(now: Situation) -> Iterator[Finding]:
             now.part_of[now.model.owners[name]] for name in (boundary.tensor, boundary.consumers[0])
         )
         traffic.update({id(source): boundary.nbytes, id(destination): boundary.nbytes})
-        before[id(destination)] = source.target
-        before.setdefault(id(source), destination.target)
+        if source.target != destination.target:
+            before[id(destination)] = source.target
+            before.setdefault(id(source), destination.target)
     groups: dict[tuple[str, str], list[tuple[str, ...]]] = defaultdict(list)
     for part in now.partition.parts:
         units = part.region.units
