@@ -169,7 +169,7 @@ def test_a_grouped_finding_opens_to_all_its_ops_and_rows_take_focus(tiny):
     tiny.go("Summary")
     tiny.dock.locator("tbody tr").first.press("Enter")
     tiny.settle()
-    assert tiny.marked() == {"conv2d"}
+    assert tiny.marked() == {"relu"}, "the first row, of the ops that the finding selected"
 
 
 @pytest.mark.parametrize("width", [1024, 1366])
