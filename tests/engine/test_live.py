@@ -48,7 +48,10 @@ def test_whatever_affects_the_result_is_in_the_key(change):
 
 
 def test_an_edit_supersedes_the_work_under_way(cold_cache):
-    with hetq.open(cnn(), "example", plan=plan(u85=["a", "b"])) as project, ThreadPoolExecutor() as threads:
+    with (
+        hetq.open(cnn(), "example", plan=plan(u85=["a", "b"])) as project,
+        ThreadPoolExecutor() as threads,
+    ):
         started = threading.Event()
         stale = threads.submit(
             project.lower, lambda step: step.stage == "lowering" and started.set()
