@@ -20,8 +20,10 @@ from hetq.errors import HetqError, InputError
 from hetq.export.reproducer import reproducer
 from hetq.files import check_output, write_output
 from hetq.graph.model import Graph, Stage
-from hetq.inputs import DataSource, Model, ModelSource, load_model
+from hetq.inputs.data.load import DataSource
 from hetq.inputs.metrics import Metric, MetricSource, load_metric
+from hetq.inputs.models.load import ModelSource, load_model
+from hetq.inputs.values import Model
 from hetq.ir.describe import describe
 from hetq.jobs.job import Work
 from hetq.pipeline.advice import Adviser, without_fixes
@@ -127,22 +129,9 @@ class Project:
         return bool(self._timeline.future)
 
     @property
-    def history(self) -> tuple[tuple[Plan, ...], tuple[Plan, ...]]:
-        """The plans that `undo` and `redo` lead to, the nearest last."""
-        past, _, future = self._timeline
-        return tuple(each.plan for each in past), tuple(each.plan for each in future)
-
-    @property
     def timeline(self) -> Timeline:
         """The history with the data of each step."""
         return self._timeline
-
-    def restore(self, past: Iterable[Plan], plan: Plan, future: Iterable[Plan]) -> None:
-        """Replaces the history with these plans, all on the data in force."""
-        with self._editing:
-            datasets = self._timeline.present.datasets
-            before, after = (tuple(Version(p, datasets) for p in plans) for plans in (past, future))
-            self.adopt(Timeline(before, Version(plan, datasets), after))
 
     def adopt(self, timeline: Timeline) -> None:
         """Every change of the project ends here. All that can be refused comes first."""
@@ -345,7 +334,7 @@ class Project:
         """Verifies, and writes the `.pte` only if the result is `ok`."""
         check_output(path, self.sources)
         result = self.verify(progress)
-        if withheld := result.withheld:
+        if result.ok and (withheld := result.withheld):
             others = (finding for finding in result.findings if finding is not withheld)
             return replace(result, findings=(replace(withheld, severity="error"), *others))
         if result.pte:

@@ -7,9 +7,8 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,10 +18,11 @@ from hetq.errors import HetqError, InputError
 from hetq.files import check_outputs, write_output
 from hetq.inputs.sources import files_of
 from hetq.plan import Plan, Target, load_plan
+from hetq.results.report import picked, plain
 
 if TYPE_CHECKING:
     from hetq.project import Project
-    from hetq.results.result import Result
+    from hetq.results.result import Progress, Result
 
 app = typer.Typer(
     help="Place one model on several ExecuTorch backends, each with its own quantizer. "
@@ -46,17 +46,16 @@ Metric = Annotated[
 ]
 Report = Annotated[Path | None, typer.Option(help="Write the report here, as JSON.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Given = tuple[str | None, str | None, str | None]
+"""The data, the evaluation data and the metric."""
 BackendFiles = Annotated[
     list[Path] | None,
-    typer.Option("--backend-file", help="Run this Python file, and offer the backends in it."),
+    typer.Option(
+        "--backend-file",
+        help="Run this Python file, and offer the backends in it.",
+        callback=lambda files: [registry.register_file(file) or file for file in files or ()],
+    ),
 ]
-
-
-class Files(NamedTuple):
-    """What a command writes, and what it reads besides its model, data and metric."""
-
-    reads: Sequence[Path] = ()
-    writes: Sequence[Path | None] = ()
 
 
 @app.command()
@@ -76,21 +75,12 @@ def ui(
     backend_files: BackendFiles = None,
 ) -> None:
     """Open the app. Without a model, on the demo."""
-    register_backends(backend_files)
     if plan:
         registry.adapters(load_plan(plan))
     from hetq.ui.server import serve
 
-    serve(
-        model,
-        data,
-        plan,
-        eval_data=eval_data,
-        metric=metric,
-        port=port,
-        open_browser=browser,
-        host=host,
-    )
+    where: dict[str, Any] = {"port": port, "host": host, "open_browser": browser}
+    serve(model, data, plan, eval_data=eval_data, metric=metric, **where)
 
 
 @app.command()
@@ -105,11 +95,8 @@ def build(
     backend_files: BackendFiles = None,
 ) -> None:
     """Lower, link and verify, and write the .pte if it passes."""
-    files = Files([plan, *register_backends(backend_files)], [output, report])
-    with (
-        opened(model, load_plan(plan), data, eval_data, metric, files) as project,
-        show.progress() as progress,
-    ):
+    given = data, eval_data, metric
+    with opened(model, plan, given, [output, report], backend_files) as (project, progress):
         result = project.build(output, progress)
     _conclude(result, report, f"Wrote {output}" if result.ok else f"Did not write {output}")
 
@@ -125,11 +112,8 @@ def check(
     backend_files: BackendFiles = None,
 ) -> None:
     """Do all that build does, but write no .pte. Exits with 1 if the plan fails."""
-    files = Files([plan, *register_backends(backend_files)], [report])
-    with (
-        opened(model, load_plan(plan), data, eval_data, metric, files) as project,
-        show.progress() as progress,
-    ):
+    given = data, eval_data, metric
+    with opened(model, plan, given, [report], backend_files) as (project, progress):
         result = project.verify(progress)
     _conclude(result, report, "The plan passes" if result.ok else "The plan fails")
 
@@ -152,16 +136,14 @@ def diagnose(
     backend_files: BackendFiles = None,
 ) -> None:
     """Put the whole model on a backend, and explain all that goes wrong."""
-    reads = register_backends(backend_files)
     if len(backend) > 2:
         raise InputError("Give --backend once or twice. For more targets, write a plan.")
     targets = {text: _target(text) for text in backend}
     plan = Plan(targets=targets, default=backend[-1])
-    with opened(model, plan, data, files=Files(reads, [report])) as project:
+    with opened(model, plan, (data, None, None), [report], backend_files) as (project, progress):
         if len(targets) == 2:
             project.place_selection(backend[0], [node.name for node in project.graph.ops])
-        with show.progress() as progress:
-            result = project.verify(progress)
+        result = project.verify(progress)
         for finding in result.findings:
             if reproducers and finding.reproducible:
                 reproducers.mkdir(parents=True, exist_ok=True)
@@ -181,26 +163,10 @@ def inspect(model: Model, as_json: Json = False) -> None:
     if not as_json:
         return show.model(project.name, graph)
 
-    def ends(kind: str) -> list[dict[str, Any]]:
-        return [
-            asdict(t) for node in graph.nodes.values() if node.kind == kind for t in node.outputs
-        ]
-
-    nodes = [
-        {
-            "name": node.name,
-            "module": node.module,
-            "op": node.op,
-            "inputs": node.inputs,
-            "outputs": list(map(asdict, node.outputs)),
-            "weights": list(map(asdict, node.weights)),
-            "macs": node.macs,
-            "source": node.source,
-        }
-        for node in graph.ops
-    ]
-    content = {"name": project.name, "inputs": ends("input"), "outputs": ends("output")}
-    print(json.dumps({**content, "modules": list(graph.modules), "nodes": nodes}, indent=2))
+    fields = "name", "module", "op", "inputs", "outputs", "weights", "macs", "source"
+    ends = {f"{kind}s": list(show.ends(graph, kind)) for kind in ("input", "output")}
+    nodes = [picked(node, *fields) for node in graph.ops]
+    _print_json({"name": project.name, **ends, "modules": list(graph.modules), "nodes": nodes})
 
 
 @app.command()
@@ -213,27 +179,18 @@ def backends(
     backend_files: BackendFiles = None,
 ) -> None:
     """List the backends, and what each can do on this machine."""
-    register_backends(backend_files)
     if name is not None:
         from hetq.conformance import check_backend
 
         with show.status(f"Checking {name}"):
             checks = check_backend(name)
-        if as_json:
-            print(json.dumps(list(map(asdict, checks)), indent=2))
-        else:
-            show.conformance(checks)
+        (_print_json if as_json else show.conformance)(checks)
         raise typer.Exit(int(any(check.outcome == "failed" for check in checks)))
-    if as_json:
-        print(json.dumps([asdict(info) for info in registry.describe()], indent=2))
-    else:
-        show.backends(registry.describe())
+    (_print_json if as_json else show.backends)(registry.describe())
 
 
-def register_backends(files: list[Path] | None) -> list[Path]:
-    for file in files or ():
-        registry.register_file(file)
-    return files or []
+def _print_json(value: Any) -> None:
+    print(json.dumps(plain(value), indent=2))
 
 
 def _target(text: str) -> Target:
@@ -250,28 +207,25 @@ def _target(text: str) -> Target:
 
 @contextmanager
 def opened(
-    model: str,
-    plan: Plan,
-    data: str | None,
-    eval_data: str | None = None,
-    metric: str | None = None,
-    files: Files = Files(),  # noqa: B008
-) -> Iterator[Project]:
-    """The project, once it is sure that no output would destroy what it is read from."""
-    registry.adapters(plan)
-    named = [*files.reads, *(Path(name) for name in (data, eval_data) if name)]
+    model: str, plan: Plan | Path, given: Given, writes: Sequence[Path | None], reads: Any = ()
+) -> Iterator[tuple[Project, Callable[[Progress], None]]]:
+    """The project and a progress bar, once it is sure that no output would destroy an input."""
+    registry.adapters(loaded := load_plan(plan))
+    data, eval_data, metric = given
+    named = [each for each in (plan, *(reads or ())) if isinstance(each, Path)]
+    named += [Path(name) for name in (data, eval_data) if name]
     named += [file for name in (model, metric) if name for file in files_of(name)]
-    check_outputs(files.writes, named)
+    check_outputs(writes, named)
     import hetq
     from hetq.jobs.pool import warm_up
 
     # The workers import their stack while this process imports its own.
     warm_up()
     with show.status(f"Opening {model}"):
-        project = hetq.open(model, data, plan, eval_data=eval_data, metric=metric)
-    with project:
-        check_outputs(files.writes, project.sources)
-        yield project
+        project = hetq.open(model, data, loaded, eval_data=eval_data, metric=metric)
+    with project, show.progress() as progress:
+        check_outputs(writes, project.sources)
+        yield project, progress
 
 
 def write_report(report: Path | None, content: Callable[[], dict[str, Any]]) -> None:

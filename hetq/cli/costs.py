@@ -7,19 +7,17 @@ from typing import Annotated
 
 import typer
 
-from hetq.cli import show, show_costs
+from hetq.cli import show_costs
 from hetq.cli.commands import (
     BackendFiles,
     Data,
     EvalData,
-    Files,
     Metric,
     Model,
     PlanFile,
     Report,
     app,
     opened,
-    register_backends,
     write_report,
 )
 from hetq.files import write_output
@@ -41,11 +39,8 @@ def cost(
     backend_files: BackendFiles = None,
 ) -> None:
     """Show what each region and boundary costs, on this host and on the device."""
-    reads = [plan, *filter(None, [etdump]), *register_backends(backend_files)]
-    with (
-        opened(model, load_plan(plan), data, files=Files(reads, [report])) as project,
-        show.progress() as progress,
-    ):
+    reads = [etdump, *(backend_files or ())]
+    with opened(model, plan, (data, None, None), [report], reads) as (project, progress):
         costs = project.costs(etdump=etdump, etdump_mhz=etdump_mhz, progress=progress)
         result = project.lower()
     show_costs.costs(costs)
@@ -84,7 +79,6 @@ def auto(
     """Find the cheapest plan that meets a floor. If none does, exits with 1."""
     from hetq.results.proposal import Goal
 
-    files = Files([plan, *register_backends(backend_files)], [output, report, timings])
     options = {
         "min_sqnr_db": min_sqnr,
         "max_top1_drop": max_top1_drop,
@@ -97,11 +91,9 @@ def auto(
         "seed": seed,
         "timings": timings,
     }
-    Goal.of(options).require(given := load_plan(plan))
-    with (
-        opened(model, given, data, eval_data, metric, files) as project,
-        show.progress() as progress,
-    ):
+    Goal.of(options).require(load_plan(plan))
+    given, writes = (data, eval_data, metric), [output, report, timings]
+    with opened(model, plan, given, writes, backend_files) as (project, progress):
         proposal = project.auto(progress=progress, **options)  # type: ignore[arg-type]
     write_output(output, proposal.plan.to_json().encode())
     show_costs.proposal(proposal, str(output))

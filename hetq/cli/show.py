@@ -145,14 +145,17 @@ def comparison(found: Comparison, first: str, second: str) -> None:
         out.print("No op moves.")
 
 
+def ends(graph: Graph, kind: str) -> Iterator[Tensor]:
+    return (t for node in graph.nodes.values() if node.kind == kind for t in node.outputs)
+
+
 def model(name: str, graph: Graph) -> None:
     def described(tensor: Tensor) -> str:
         return f"{tensor.name}: {tensor.dtype}[{', '.join(map(str, tensor.shape))}]"
 
     out.print(name, style="bold")
     for kind in ("input", "output"):
-        tensors = (t for node in graph.nodes.values() if node.kind == kind for t in node.outputs)
-        out.print(f"{kind.capitalize()}s: {', '.join(map(described, tensors))}")
+        out.print(f"{kind.capitalize()}s: {', '.join(map(described, ends(graph, kind)))}")
     numbers = ("Ops", "MACs", "Weights")
     rows = table("Module", *numbers, numbers=numbers)
     order = {node: index for index, node in enumerate(graph.nodes)}

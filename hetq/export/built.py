@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hetq.analysis.placed import PlacedModel
 from hetq.compile.engine import Engine
-from hetq.inputs import Model
+from hetq.inputs.values import Model
 from hetq.jobs.job import Work
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from hetq.plan import Plan
 
 if TYPE_CHECKING:
-    from hetq.inputs import DataSource
+    from hetq.inputs.data.load import DataSource
     from hetq.pipeline.model import ModelWithData
 
 

@@ -11,8 +11,9 @@ from hetq.compile.engine import Engine
 from hetq.compile.lowerable import LowerableModel
 from hetq.errors import InputError, Superseded
 from hetq.graph.model import QParams
-from hetq.inputs import DataSource, Model, load_data
+from hetq.inputs.data.load import DataSource, load_data
 from hetq.inputs.metrics import Metric
+from hetq.inputs.values import Model
 from hetq.ir import ops
 from hetq.ir.float_model import SourceModel
 from hetq.jobs.cache import Cache, cache_folder

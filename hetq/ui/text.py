@@ -5,18 +5,10 @@ import re
 from collections.abc import Sequence
 
 from hetq.graph.model import QParams, Tensor
+from hetq.results.accuracy import EVIDENCE as EVIDENCE
+from hetq.results.accuracy import decibels as decibels
 from hetq.results.costs import duration as duration
-
-EVIDENCE = {
-    "runtime": "Measured on the ExecuTorch runtime",
-    "reference": "Measured on the compiled bytes, partly with a reference model",
-    "simulated": "Partly simulated, as a backend cannot run on this machine",
-}
-
-
-def count(number: int, noun: str) -> str:
-    plural = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}s"
-    return f"{number:,} {noun if number == 1 else plural}"
+from hetq.results.wording import count as count
 
 
 def amount(number: float, unit: str = "") -> str:
@@ -27,10 +19,6 @@ def amount(number: float, unit: str = "") -> str:
 
 def size(nbytes: float) -> str:
     return amount(nbytes, "B")
-
-
-def decibels(value: float) -> str:
-    return "exact" if value == math.inf else f"{value:.1f} dB"
 
 
 def percent(share: float) -> str:

@@ -13,7 +13,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from hetq.errors import InputError
-from hetq.inputs import load_data, load_model
+from hetq.inputs.data.load import load_data
+from hetq.inputs.models.load import load_model
 
 X, Y = torch.randn(6, 4), torch.arange(6)
 IDS, MASK = torch.arange(15).view(3, 5), torch.ones(3, 5, dtype=torch.int64)

@@ -8,7 +8,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from hetq.errors import InputError
-from hetq.inputs import demo_names, load_model, runs_code
+from hetq.inputs.models.load import load_model
+from hetq.inputs.sources import demo_names, runs_code
 from hetq.resources import resource
 
 X = torch.ones(2, 4)

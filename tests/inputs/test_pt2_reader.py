@@ -17,7 +17,8 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 from hetq.errors import InputError
-from hetq.inputs import load_data, load_model
+from hetq.inputs.data.load import load_data
+from hetq.inputs.models.load import load_model
 
 
 class Function(nn.Module):

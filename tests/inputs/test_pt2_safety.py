@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from hetq.errors import InputError
-from hetq.inputs import limits, load_model
+from hetq.inputs import limits
+from hetq.inputs.models.load import load_model
 
 
 def saved(value):

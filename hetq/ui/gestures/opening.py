@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from hetq.errors import InputError
-from hetq.inputs import runs_code
+from hetq.inputs.sources import runs_code
 from hetq.plan import load_plan
 from hetq.saving import Sources, is_uploaded, recent
 from hetq.ui.gestures.forms import (

@@ -15,6 +15,7 @@ FIGURES: Mapping[str, str] = {
     "clock:mhz": "Its clock, in MHz",
     "goal:min_sqnr_db": "Least SQNR, dB",
     "goal:max_top1_drop": "Top-1 drop, points",
+    "goal:max_metric_drop": "Drop in your metric",
     "goal:seconds": "Time allowed, s",
     "goal:max_pte_bytes": "Size, bytes",
     "goal:max_sram_bytes": "SRAM, bytes",

@@ -1,10 +1,14 @@
 """Starts and stops the app."""
 
+import atexit
+import html
 import secrets
 import socket
+import tempfile
 import threading
 import webbrowser
 from contextlib import suppress
+from pathlib import Path
 
 from hetq.errors import InputError
 
@@ -35,7 +39,9 @@ def serve(
         url = f"http://{name}:{listener.getsockname()[1]}" + (f"/?token={token}" if token else "")
         print(f"hetq is at {url} (Ctrl-C stops it)", flush=True)
         if open_browser:
-            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+            threading.Thread(
+                target=webbrowser.open, args=[_door(url) if token else url], daemon=True
+            ).start()
 
         # The browser starts while these are imported, and the socket holds its first request.
         import uvicorn
@@ -54,6 +60,15 @@ def serve(
             timeout_graceful_shutdown=2,
         )
         uvicorn.Server(options).run([listener])
+
+
+def _door(url: str) -> str:
+    """A private file that leads to the address, as other users can read a command line."""
+    handle, name = tempfile.mkstemp(".html")
+    with open(handle, "w") as file:  # noqa: PTH123
+        file.write(f'<meta http-equiv="refresh" content="0; url={html.escape(url)}">')
+    atexit.register(Path(name).unlink, missing_ok=True)
+    return Path(name).as_uri()
 
 
 def _listen(host: str, port: int | None) -> socket.socket:
