@@ -40,6 +40,15 @@ def test_new_data_with_a_broken_plan_changes_nothing_and_alone_is_undone(tiny, t
     expect(tiny.button("Undo")).to_be_disabled()
 
 
+def test_without_data_the_download_asks_for_some_or_for_the_example(tiny):
+    tiny.open(data="")
+    tiny.button("Download .pte").click()
+    expect(tiny.dialog).to_contain_text("No calibration data", timeout=PATIENCE_MS)
+    assert [tiny.fetch(kind).status for kind in ("pte", "script.zip")] == [409, 409]
+    assert tiny.download(tiny.button("Use the example inputs")).read_bytes()[4:6] == b"ET"
+    expect(tiny.dock).to_contain_text("the example inputs")
+
+
 def test_two_uploads_of_one_name_each_keep_their_project(tiny, tmp_path):
     (tmp_path / "other").mkdir()
     upload(tiny, tmp_path / "tiny.pt2")
@@ -150,7 +159,7 @@ def test_auto_shows_the_plans_limits_and_owns_up_to_a_search_that_tried_nothing(
 
 
 def test_a_grouped_finding_opens_to_all_its_ops_and_rows_take_focus(tiny):
-    tiny.use_plan(PLAN | {"rules": [{"target": "npu", "ops": ["batch_norm", "add", "layer_norm"]}]})
+    tiny.use_plan(PLAN | {"rules": [{"target": "npu", "ops": ["relu", "add", "layer_norm"]}]})
     tiny.go("Debug")
     tiny.confirmed()
     finding = tiny.dock.locator(".finding", has_text="tiny region")
@@ -160,7 +169,7 @@ def test_a_grouped_finding_opens_to_all_its_ops_and_rows_take_focus(tiny):
     tiny.go("Summary")
     tiny.dock.locator("tbody tr").first.press("Enter")
     tiny.settle()
-    assert tiny.marked() == {"conv2d"}
+    assert tiny.marked() == {"relu"}, "the first row, of the ops that the finding selected"
 
 
 @pytest.mark.parametrize("width", [1024, 1366])
