@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from samples import CENTRED, characters, photographs, spectrograms, tokens
+from samples import CENTRED, characters, photographs, spectrograms, tokens, voices
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -17,6 +17,7 @@ Made = tuple[nn.Module, Inputs]
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
 GPT2 = "openai-community/gpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WHISPER = "openai/whisper-tiny"
 CACHE_LENGTH = 32
 
@@ -50,6 +51,30 @@ def whisper_encoder() -> Made:
     from transformers import AutoModel
 
     return _made("whisper_encoder", AutoModel.from_pretrained(WHISPER).get_encoder())
+
+
+def dinov2() -> Made:
+    from transformers import AutoModel
+
+    return _made("dinov2", AutoModel.from_pretrained("facebook/dinov2-small"))
+
+
+def resnet50() -> Made:
+    import timm
+
+    return _made("resnet50", timm.create_model("resnet50.a1_in1k", pretrained=True))
+
+
+def minilm() -> Made:
+    from transformers import AutoModel
+
+    return _made("minilm", AutoModel.from_pretrained(MINILM))
+
+
+def wav2vec2() -> Made:
+    from transformers import AutoModelForCTC
+
+    return _made("wav2vec2", AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h"))
 
 
 def mobilenet_v2() -> Made:
@@ -111,6 +136,10 @@ SOURCES: dict[str, Callable[[int], Iterator[Inputs]]] = {
     "distilbert": lambda seed: tokens(DISTILBERT, 32, seed),
     "gpt2": lambda seed: tokens(GPT2, 32, seed),
     "whisper_encoder": lambda seed: spectrograms(WHISPER, seed),
+    "dinov2": lambda seed: photographs(224, seed=seed),
+    "resnet50": lambda seed: photographs(224, seed=seed),
+    "minilm": lambda seed: tokens(MINILM, 128, seed),
+    "wav2vec2": lambda seed: ((wave[None] / wave.std(),) for wave in voices(16_000, 4, seed)),
     "mobilenet_v2": lambda seed: photographs(224, seed=seed),
     "mobilenet_v3": lambda seed: photographs(224, seed=seed),
     "efficientnet": lambda seed: photographs(128, seed=seed),

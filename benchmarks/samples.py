@@ -84,18 +84,22 @@ def characters(length: int, seed: int = 0) -> Iterator[tuple[Tensor]]:
 
 
 def spectrograms(repository: str, seed: int = 0) -> Iterator[tuple[Tensor]]:
-    """Endless log-mel features of a synthetic voice: a gliding pitch, in syllables, over noise."""
+    """Endless log-mel features of `voices`."""
     from transformers import AutoFeatureExtractor
 
     extract = AutoFeatureExtractor.from_pretrained(repository)
+    for wave in voices(rate := extract.sampling_rate, 10, seed):
+        yield (extract(wave.numpy(), sampling_rate=rate, return_tensors="pt")["input_features"],)
+
+
+def voices(rate: int, seconds: int, seed: int = 0) -> Iterator[Tensor]:
+    """Endless waves of a synthetic voice: a gliding pitch, in syllables, over noise."""
     random = torch.Generator().manual_seed(seed)
-    rate = extract.sampling_rate
-    time = torch.arange(10 * rate) / rate
+    time = torch.arange(seconds * rate) / rate
     while True:
         pitch, glide, pace = torch.rand(3, generator=random)
         hertz = (90 + 160 * pitch) * (1 + 0.2 * torch.sin((1 + 4 * glide) * time))
         phase = 2 * torch.pi * hertz.cumsum(0) / rate
         voice = sum(torch.sin(harmonic * phase) / harmonic for harmonic in range(1, 20))
         syllables = torch.sin((15 + 15 * pace) * time).clamp(min=0)
-        wave = 0.1 * voice * syllables + 0.003 * torch.randn(len(time), generator=random)
-        yield (extract(wave.numpy(), sampling_rate=rate, return_tensors="pt")["input_features"],)
+        yield 0.1 * voice * syllables + 0.003 * torch.randn(len(time), generator=random)

@@ -1,0 +1,149 @@
+"""A rewritten op is delegated, and computes what eager PyTorch does, on the runtime."""
+
+import math
+
+import pytest
+import torch
+from executorch.exir._serialize._program import deserialize_pte_binary
+from support import Net, kinds, on_runtime, plan, sqnr
+from torch import nn
+from torch.export import Dim
+from torch.nn import functional as F
+
+import hetq
+from hetq.compile.rewrites import _recipes as recipes
+from hetq.compile.rewrites import attention, rewritten
+
+sdpa = F.scaled_dot_product_attention
+
+
+def built(net, inputs, the_plan=None, shapes=None):
+    model = (net, inputs, (shapes,)) if shapes else (net, inputs)
+    with hetq.open(model, "example", the_plan or plan("float")) as project:
+        result = project.verify()
+    assert result.pte, result.findings[0]
+    return result
+
+
+def kernels(result):
+    [method] = deserialize_pte_binary(result.pte).program.execution_plan
+    return {operator.name.partition("::")[2] for operator in method.operators}
+
+
+def heads(count=4, length=5):
+    return torch.randn(2, count, length, 8)
+
+
+def with_an_empty_row(mask):
+    mask[0, ..., 2, :] = False
+    return mask
+
+
+def additive(mask):
+    return torch.randn(mask.shape).masked_fill(~mask, -math.inf)
+
+
+ATTENTIONS = {
+    "plain": (lambda m, q, k, v: sdpa(q, k, v, scale=0.7), lambda: (heads(), heads(), heads())),
+    "causal": (
+        lambda m, q, k, v: sdpa(q, k, v, is_causal=True),
+        lambda: (heads(), heads(length=7), heads(length=7)),
+    ),
+    "grouped and masked": (
+        lambda m, q, k, v, mask: sdpa(q, k, v, mask, enable_gqa=True),
+        lambda: (heads(), heads(2), heads(2), with_an_empty_row(torch.rand(2, 1, 5, 5) > 0.3)),
+    ),
+    "with a float mask": (
+        lambda m, q, k, v, mask: sdpa(q, k, v, mask),
+        lambda: (
+            heads(),
+            heads(),
+            heads(),
+            additive(with_an_empty_row(torch.rand(2, 4, 5, 5) > 0.3)),
+        ),
+    ),
+    "written out": (
+        lambda m, q, k, v: (q @ k.transpose(2, 3) / 3).softmax(-1) @ v,
+        lambda: (heads(), heads(), heads()),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_leaves_no_work_on_its_scores_to_portable_kernels(name):
+    function, make = ATTENTIONS[name]
+    result = built(net := Net(function), make())
+    assert kernels(result).isdisjoint(
+        {"expand_copy", "where", "full_like", "_softmax", "bmm", "eq"}
+    )
+    assert "rewritten" in kinds(result)
+    assert sqnr(net(*(inputs := make())), on_runtime(result.pte)(*inputs)[0]) > 100
+
+
+def test_a_row_that_only_later_data_masks_wholly_gives_zeros_as_in_torch():
+    net, tensors = (
+        Net(lambda m, q, mask: sdpa(q, q, q, mask)),
+        (heads(), torch.ones(2, 1, 5, 5) > 0),
+    )
+    run = on_runtime(built(net, tensors).pte)
+    assert not run(tensors[0], with_an_empty_row(tensors[1].clone()))[0][0, :, 2].any()
+
+
+def test_causal_attention_of_any_length():
+    def forward(m, x):
+        split = x.view(1, x.shape[1], 2, 4).transpose(1, 2)
+        return sdpa(split, split, split, is_causal=True)
+
+    shapes = ({1: Dim("t", min=2, max=12)},)
+    result = built(net := Net(forward), (torch.randn(1, 5, 8),), shapes=shapes)
+    assert "expand_copy" not in kernels(result)
+    for x in (torch.randn(1, length, 8) for length in (2, 9, 12)):
+        assert sqnr(net(x), on_runtime(result.pte)(x)[0]) > 100
+
+
+def test_rewrites_can_be_turned_off_and_prediction_knows_them():
+    function, make = ATTENTIONS["plain"]
+    for wanted in (True, False):
+        with hetq.open(
+            (Net(function), make()), plan=plan("float") | {"rewrites": wanted}
+        ) as project:
+            predicted, result = project.predict(), project.verify()
+        assert ("expand_copy" in kernels(result)) != wanted
+        assert ("partly-delegated" in kinds(predicted)) != wanted
+
+
+def test_a_resized_position_table_is_computed_once():
+    net = Net(
+        lambda m, x: x + F.interpolate(m.table, (4, 4), mode="bicubic"),
+        table=torch.randn(1, 8, 9, 9),
+    )
+    result = built(net, inputs := (torch.randn(1, 8, 4, 4),))
+    assert kernels(result) == set()
+    assert sqnr(net(*inputs), on_runtime(result.pte)(*inputs)[0]) > 100
+
+
+def test_a_constant_that_would_bloat_the_program_is_still_made_at_run_time():
+    net = Net(lambda m, x: x + m.row.expand(512, 512).sin(), row=torch.randn(512))
+    assert len(built(net, (torch.randn(512, 512),)).pte) < 20_000
+
+
+@pytest.mark.parametrize(("target", "bytes_each"), [("cpu", 1), ("dynamic", 1), ("float", 4)])
+def test_an_embedding_has_8_bit_rows_on_a_quantized_target(target, bytes_each):
+    net = Net(lambda m, ids: m.table(ids), table=nn.Embedding(2000, 64))
+    result = built(net, (torch.randint(2000, (1, 9)),), plan(target))
+    assert len(result.pte) == pytest.approx(2000 * 64 * bytes_each, rel=0.1)
+    ids = torch.randint(2000, (1, 9))
+    assert sqnr(net(ids), on_runtime(result.pte)(ids)[0]) > 38
+
+
+def test_a_rewrite_that_gives_other_values_is_not_used(monkeypatch):
+    from hetq.backends import registry
+    from hetq.ir.float_model import SourceModel
+
+    inputs = heads(), torch.rand(2, 1, 5, 5) > 0.3
+    source = SourceModel(torch.export.export(Net(lambda m, q, mask: sdpa(q, q, q, mask)), inputs))
+    adapter, program = registry.adapter(registry.FLOAT_TARGET), source.functional().program
+    for lowest, used in ((-1.0, False), (attention._LOWEST, True)):
+        monkeypatch.setattr(attention, "_LOWEST", lowest)
+        recipes.clear()
+        assert bool(rewritten(program, source.contents, adapter, lambda: inputs)[1]) == used
