@@ -1,10 +1,11 @@
-"""What the graph can be coloured by. An overlay is data: a new one is one function here."""
+"""What the graph can be coloured by. A new overlay is a function and its line in `OVERLAYS`."""
 
 import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle, pairwise
 
 from hetq.graph.model import Graph, Node
@@ -58,40 +59,18 @@ class OverlayKind:
     needs_costs: bool = False
 
 
-OVERLAYS: dict[str, OverlayKind] = {}
-Maker = Callable[[Facts], Overlay]
-
-
-def overlay(name: str, title: str, **needs: bool) -> Callable[[Maker], Maker]:
-    def register(make: Maker) -> Maker:
-        OVERLAYS[name] = OverlayKind(title, make, **needs)
-        return make
-
-    return register
-
-
 def weight_bytes(nodes: Iterable[Node]) -> int:
     """A weight that several ops share counts once."""
     return sum({weight.name: weight.nbytes for node in nodes for weight in node.weights}.values())
 
 
-@overlay("actual", "Actual backend")
-def _actual(facts: Facts) -> Overlay:
+def _targets(facts: Facts, which: str) -> Overlay:
     if not facts.result:
         return Overlay({}, {})
-    classes = {name: node.actual for name, node in facts.result.nodes.items()}
-    return Overlay(facts.colours, classes, by_target=True)
+    classes = {name: getattr(node, which) for name, node in facts.result.nodes.items()}
+    return Overlay(facts.colours, classes, by_target=which == "actual")
 
 
-@overlay("requested", "Requested backend")
-def _requested(facts: Facts) -> Overlay:
-    if not facts.result:
-        return Overlay({}, {})
-    classes = {name: node.requested for name, node in facts.result.nodes.items()}
-    return Overlay(facts.colours, classes)
-
-
-@overlay("delegate", "Delegate")
 def _delegate(facts: Facts) -> Overlay:
     delegates = facts.result.delegates if facts.result else ()
     labels = [f"#{number} {each.target}" for number, each in enumerate(delegates, 1)]
@@ -100,7 +79,6 @@ def _delegate(facts: Facts) -> Overlay:
     return Overlay(dict(zip(labels, cycle(PALETTE))) | {"none": GREY}, outside | classes)
 
 
-@overlay("dtype", "Data type")
 def _dtype(facts: Facts) -> Overlay:
     classes = {node.name: node.outputs[0].dtype for node in facts.graph.ops if node.outputs}
     placements = facts.result.nodes.values() if facts.result else ()
@@ -109,7 +87,6 @@ def _dtype(facts: Facts) -> Overlay:
     return Overlay(dict(zip(names, cycle(PALETTE))), classes)
 
 
-@overlay("kind", "Op kind")
 def _kind(facts: Facts) -> Overlay:
     kinds = {
         op: next((k for k, rule in _OP_KINDS.items() if re.search(rule, text.op_name(op))), "other")
@@ -119,34 +96,12 @@ def _kind(facts: Facts) -> Overlay:
     return Overlay(dict(zip(_OP_KINDS, PALETTE, strict=False)) | {"other": GREY}, classes, {})
 
 
-@overlay("macs", "MACs")
 def _macs(facts: Facts) -> Overlay:
     return _magnitudes({node.name: node.macs for node in facts.graph.ops}, text.amount)
 
 
-@overlay("weights", "Weight bytes")
 def _weights(facts: Facts) -> Overlay:
     return _magnitudes({node.name: weight_bytes([node]) for node in facts.graph.ops}, text.size)
-
-
-@overlay("added", "SQNR: error added", needs_errors=True)
-def _added(facts: Facts) -> Overlay:
-    return _sqnr({name: error.added_db for name, error in (facts.errors or {}).items()})
-
-
-@overlay("so_far", "SQNR: error so far", needs_errors=True)
-def _so_far(facts: Facts) -> Overlay:
-    return _sqnr({name: error.so_far_db for name, error in (facts.errors or {}).items()})
-
-
-@overlay("host_time", "Time on this host", needs_costs=True)
-def _host_time(facts: Facts) -> Overlay:
-    return _times(facts, "host")
-
-
-@overlay("device_time", "Time on the device", needs_costs=True)
-def _device_time(facts: Facts) -> Overlay:
-    return _times(facts, "device")
 
 
 def _times(facts: Facts, clock: Clock) -> Overlay:
@@ -178,7 +133,8 @@ def sqnr_class(db: float) -> int:
     return sum(not db >= step for step in _DB_STEPS)
 
 
-def _sqnr(values: Mapping[str, float]) -> Overlay:
+def _sqnr(facts: Facts, which: str) -> Overlay:
+    values = {name: getattr(error, which) for name, error in (facts.errors or {}).items()}
     middle = [f"{low}–{high}" for high, low in pairwise(_DB_STEPS)]
     labels = [f"≥ {_DB_STEPS[0]} dB", *middle, f"< {_DB_STEPS[-1]} dB"]
     return Overlay(
@@ -187,3 +143,22 @@ def _sqnr(values: Mapping[str, float]) -> Overlay:
         {name: text.decibels(db) for name, db in values.items()},
         ranked=True,
     )
+
+
+OVERLAYS = {
+    "actual": OverlayKind("Actual backend", partial(_targets, which="actual")),
+    "requested": OverlayKind("Requested backend", partial(_targets, which="requested")),
+    "delegate": OverlayKind("Delegate", _delegate),
+    "dtype": OverlayKind("Data type", _dtype),
+    "kind": OverlayKind("Op kind", _kind),
+    "macs": OverlayKind("MACs", _macs),
+    "weights": OverlayKind("Weight bytes", _weights),
+    "added": OverlayKind("SQNR: error added", partial(_sqnr, which="added_db"), needs_errors=True),
+    "so_far": OverlayKind(
+        "SQNR: error so far", partial(_sqnr, which="so_far_db"), needs_errors=True
+    ),
+    "host_time": OverlayKind("Time on this host", partial(_times, clock="host"), needs_costs=True),
+    "device_time": OverlayKind(
+        "Time on the device", partial(_times, clock="device"), needs_costs=True
+    ),
+}

@@ -58,17 +58,14 @@ def _words(view: View, item: Item, parent: Item) -> dict[str, Any]:
             "repeats": f"×{len(twins)}" if len(twins) > 1 else "",
         }
     node = tree.nodes[item.start]
+    grid = text.qparams(node.qparams) if node.qparams else ""
     if node.kind in QDQ:
-        detail_text = text.qparams(node.qparams) if node.qparams else ""
-        return words | {
-            "kind": "boundary",
-            "title": "q" if node.kind == "quantize" else "dq",
-            "subtitle": detail_text,
-        }
+        title = "q" if node.kind == "quantize" else "dq"
+        return words | {"kind": "boundary", "title": title, "subtitle": grid}
     if node.kind != "op":
         return words | {"kind": "terminal", "title": node.name}
     if node.qparams:
-        words["badge"] = text.qparams(node.qparams)
+        words["badge"] = grid
     return words | {"kind": "op", "title": text.op_name(node.op), "subtitle": _detail(view, item)}
 
 

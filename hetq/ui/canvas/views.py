@@ -94,10 +94,9 @@ def lowered_view(project: "Project", stage: Stage, result: Result | None) -> Vie
     def regroup(node: Node) -> Node:
         """A boundary's q/dq nodes leave their modules, so no closed group hides them."""
         scope = () if node.kind in QDQ else node.scope
-        if stage == "edge" and node.delegate is None:
-            scope = ()
-        elif stage == "edge" and node.delegate is not None:
-            scope = (ModuleCall(f"delegate {node.delegate + 1}", home(node)), *scope)
+        if stage == "edge":
+            held = node.delegate
+            scope = () if held is None else (ModuleCall(f"delegate {held + 1}", home(node)), *scope)
         # The quantize step after a float op is its reader's, and says nothing of the op.
         placement = result.nodes.get(node.origin or "")
         in_float = node.kind == "op" and placement is not None and placement.qparams is None

@@ -14,6 +14,9 @@ from hetq.ui.canvas.colours import GREY, PALETTE
 
 _GRID = "rgba(138,143,152,0.2)"
 _ROW = 22
+DOWNWARDS: dict[str, Any] = {"autorange": "reversed", "showgrid": False}
+LIMIT = {"type": "line", "line": {"color": PALETTE[5], "width": 1.5, "dash": "dot"}}
+"""The shape that marks where a range ends, or a floor."""
 
 
 class Bar(NamedTuple):
@@ -36,18 +39,12 @@ def histogram(floats: Histogram, clip: QParams | None, quantized: Histogram | No
         centres = [values.low + (bin + 0.5) * width for bin in range(len(values.counts))]
         counts = [count if count >= 0.5 else None for count in values.counts]
         bars.append(go.Bar(x=centres, y=counts, name=name, marker_color=colour, opacity=0.75))
-    shapes = []
-    if clip and len(clip.scales) == 1:
-        line = {"color": PALETTE[5], "width": 1.5, "dash": "dot"}
-        for limit in (clip.qmin, clip.qmax):
-            x = clip.scales[0] * (limit - clip.zero_points[0])
-            shapes.append({"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1})
-            shapes[-1]["line"] = line
+    limits = clip.range if clip and len(clip.scales) == 1 else ()
     return figure(
         bars,
         150 if quantized else 120,
         yaxis={"type": "log", "nticks": 4, "minorloglabels": "none"},
-        shapes=shapes,
+        shapes=[LIMIT | {"x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1} for x in limits],
         barmode="overlay",
         bargap=0,
         showlegend=bool(quantized),
@@ -90,16 +87,15 @@ def shares(measures: tuple[str, ...], rows: tuple[tuple[str, str, tuple[float, .
         bargap=0.3,
         showlegend=True,
         xaxis={"visible": False, "range": [0, 1]},
-        yaxis={"autorange": "reversed", "showgrid": False},
+        yaxis=DOWNWARDS,
     )
 
 
 @lru_cache(maxsize=8)
 def ranking(bars: tuple[Bar, ...]) -> str:
     """Labelled horizontal bars, the first on top."""
-    rows = list(range(len(bars)))
     trace = go.Bar(
-        y=rows,
+        y=list(range(len(bars))),
         x=[bar.value if math.isfinite(bar.value) else 0 for bar in bars],
         orientation="h",
         marker_color=[bar.colour for bar in bars],
@@ -109,14 +105,14 @@ def ranking(bars: tuple[Bar, ...]) -> str:
         customdata=[{"do": "show", "nodes": bar.nodes} for bar in bars],
         hoverinfo="none",
     )
-    labels = [escape(bar.label if len(bar.label) < 30 else f"…{bar.label[-28:]}") for bar in bars]
+    labels = [bar.label if len(bar.label) < 30 else f"…{bar.label[-28:]}" for bar in bars]
     return figure(
         [trace],
         _ROW * len(bars) + 12,
         bargap=0.4,
         margin={"r": 8 + 6 * max(len(bar.text) for bar in bars)},
         xaxis={"visible": False},
-        yaxis={"tickvals": rows, "ticktext": labels, "autorange": "reversed", "showgrid": False},
+        yaxis=named_ticks(labels) | DOWNWARDS,
     )
 
 
@@ -141,6 +137,10 @@ def sqnr_along(points: tuple[tuple[str, float, float], ...]) -> str:
         )
     ]
     return figure(traces, 160, showlegend=True, yaxis={"ticksuffix": " dB", "nticks": 5})
+
+
+def named_ticks(names: Sequence[str]) -> dict[str, Any]:
+    return {"tickvals": list(range(len(names))), "ticktext": list(map(escape, names))}
 
 
 def figure(traces: Sequence[Any], height: int, **layout: Any) -> str:

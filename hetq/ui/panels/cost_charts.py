@@ -12,7 +12,7 @@ from hetq.results.costs import Clock, Span, duration, unit_of
 from hetq.results.proposal import Candidate, Proposal, Sensitivity
 from hetq.ui import text
 from hetq.ui.canvas.colours import GREY, PALETTE, RAMP
-from hetq.ui.panels.charts import figure
+from hetq.ui.panels.charts import DOWNWARDS, LIMIT, figure, named_ticks
 
 _EXACT_DB = 100
 """From here up a plan is as good as float, and is drawn just above the others."""
@@ -46,13 +46,12 @@ def timeline(spans: tuple[Span, ...], clock: Clock, colours: tuple[tuple[str, st
         hoverinfo="text",
         customdata=clicks,
     )
-    labels = {"tickvals": list(range(len(order))), "ticktext": [escape(n[:24]) for n in order]}
     return figure(
         [trace],
         44 + 22 * len(order),
         bargap=0.35,
         xaxis={"ticksuffix": f" {unit}", "showgrid": True, "nticks": 6},
-        yaxis=labels | {"autorange": "reversed", "showgrid": False},
+        yaxis=named_ticks([lane[:24] for lane in order]) | DOWNWARDS,
         margin={"r": 20, "b": 22},
     )
 
@@ -102,8 +101,7 @@ def trade_off(proposal: Proposal, chosen: int | None, applied: int | None) -> st
                     customdata=[{"do": "apply_candidate", "index": n} for n, _ in points],
                 )
             )
-    line = {"color": PALETTE[5], "width": 1.5, "dash": "dot"}
-    shapes = [{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": floor, "y1": floor}]
+    line = LIMIT | {"xref": "paper", "x0": 0, "x1": 1, "y0": floor, "y1": floor}
     bottom = min([*lossy, floor or top])
     ticks = range(int(top), int(bottom) - 5, -5 * (1 + int(top - bottom) // 30))
     exact = len(lossy) < len(candidates)
@@ -112,7 +110,7 @@ def trade_off(proposal: Proposal, chosen: int | None, applied: int | None) -> st
         230,
         showlegend=True,
         hovermode="closest",
-        shapes=[shape | {"line": line} for shape in shapes if floor is not None],
+        shapes=[] if floor is None else [line],
         xaxis={
             "title": {"text": title, "standoff": 6, "font": {"size": 11}},
             "ticksuffix": suffix,
@@ -139,9 +137,8 @@ def _axis(candidates: tuple[Candidate, ...]) -> tuple[str, str, Callable[[Candid
 def _hint(candidate: Candidate) -> str:
     times = (("this host", candidate.host_seconds), ("the device", candidate.device_seconds))
     lines = [f"{duration(seconds)} on {where}" for where, seconds in times if seconds]
-    lines += [f"{text.size(candidate.unpriced_bytes)} of work with no cost"] * bool(
-        candidate.unpriced_bytes
-    )
+    if candidate.unpriced_bytes:
+        lines.append(f"{text.size(candidate.unpriced_bytes)} of work with no cost")
     how = "built and run" if candidate.verified else "cost predicted, accuracy simulated"
     return "<br>".join([_decibels(candidate.sqnr_db), *lines, how])
 
@@ -172,17 +169,8 @@ def heat_map(found: Sensitivity) -> str:
     return figure(
         [trace],
         30 + 19 * len(rows),
-        xaxis={
-            "tickvals": list(range(len(columns))),
-            "ticktext": [escape(name[:14]) for name in columns],
-            "side": "top",
-        },
-        yaxis={
-            "tickvals": list(range(len(rows))),
-            "ticktext": list(map(escape, names)),
-            "autorange": "reversed",
-            "showgrid": False,
-        },
+        xaxis=named_ticks([name[:14] for name in columns]) | {"side": "top"},
+        yaxis=named_ticks(names) | DOWNWARDS,
     )
 
 

@@ -70,9 +70,8 @@ def _node(tab: Tab, graph: Graph, node: Node) -> dict[str, Any]:
     """A node of another view shows its own op and tensors, and its origin's placement."""
     origin = graph.nodes.get((node.origin or node.name) if tab.focus else node.name)
     project, result = tab.now.project, tab.result
-    placement = result.nodes.get(origin.name) if result and origin and node.kind == "op" else None
-    if not tab.focus and result:
-        placement = result.nodes.get(node.name)
+    placed = node.kind == "op" or not tab.focus
+    placement = result.nodes.get(origin.name) if result and origin and placed else None
     name = origin.name if origin else None
     boundaries = [
         boundary
