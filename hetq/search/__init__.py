@@ -1,1 +1,1 @@
-"""The parts of the search for a placement. `hetq.auto` drives them."""
+"""The parts of the search for a placement. `driver.py` drives them, for `Project.auto`."""

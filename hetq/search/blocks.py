@@ -1,7 +1,7 @@
 """Cutting a model into the blocks that a search moves: runs of ops that follow its modules."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from hetq.ir import ops
 from hetq.ir.describe import macs
@@ -60,13 +60,9 @@ def names_of(model: FloatModel, blocks: Sequence[Units]) -> Iterator[str]:
     for units in blocks:
         steps = [step for unit in units for step in model.steps[unit]]
         main = [step for step in steps if macs(model.program, step)] or steps[:1]
-        paths = (step.scope[-1].path.split(".") if step.scope else [] for step in main)
-        shared = []
-        for parts in zip(*paths, strict=False):
-            if len(set(parts)) > 1:
-                break
-            shared.append(parts[0])
-        module, op = ".".join(shared), model.units[main[0].name]
+        paths = [step.scope[-1].path.split(".") if step.scope else [] for step in main]
+        shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+        module, op = ".".join(parts[0] for parts in shared), model.units[main[0].name]
         name = module if module and module not in seen else f"{module} {op}".strip()
         seen.add(name)
         yield name

@@ -4,10 +4,9 @@ Blocks are priced and tried alone. A solver proposes placements as if their erro
 simulation judges each, and only the best are really lowered and run.
 """
 
-import contextlib
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -120,6 +119,7 @@ class Search:
         self._now, self._work, self._engine = now, work, now.workload.engine
         deadline = time.monotonic() + goal.seconds
         self._timed = replace(work, current=lambda: work.current() and time.monotonic() < deadline)
+        self._given = now.plan.model_copy(update={"require": self._require})
         self._kept = [rule for rule in now.plan.rules if goal.keep_rules and not rule.auto]
         self._pinned = {name: r.target for r in self._kept for name in matches(r, now.graph)}
         self._top1 = self._require.max_top1_drop is not None
@@ -137,9 +137,7 @@ class Search:
 
     def run(self) -> Proposal:
         try:
-            with self._until_the_deadline():
-                self._prepare()
-                self._look()
+            self._search_until_the_deadline()
             if not hasattr(self, "_proposer"):
                 return self._unsearched()
             if not any(built.meets for built in self._built.values()):
@@ -149,10 +147,10 @@ class Search:
             for work in (self._timed, self._work):
                 self._engine.jobs.release(work)
 
-    @contextlib.contextmanager
-    def _until_the_deadline(self) -> Iterator[None]:
+    def _search_until_the_deadline(self) -> None:
         try:
-            yield
+            self._prepare()
+            self._look()
         except Superseded:
             if not self._work.current() or self._timed.current():
                 raise
@@ -252,8 +250,7 @@ class Search:
             for name in blocks[number].nodes
             if name not in self._pinned
         }
-        plan = self._now.plan.model_copy(update={"require": self._require})
-        return with_placement(plan, self._now.graph, wanted, self._kept)
+        return with_placement(self._given, self._now.graph, wanted, self._kept)
 
     def _build(self, placement: Assignment, work: Work) -> _Built:
         built = self._built[placement] = self._check(self._plan(placement), work)
@@ -331,9 +328,8 @@ class Search:
 
     def _unsearched(self) -> Proposal:
         """With no time to survey the blocks, there is only the plan that was given."""
-        plan = self._now.plan.model_copy(update={"require": self._require})
         self._notes.append("No placement was searched: this is the plan that was given.")
-        return self._conclude(self._check(plan, self._work), (), None)
+        return self._conclude(self._check(self._given, self._work), (), None)
 
     def _proposal(self) -> Proposal:
         def nearness(placement: Assignment) -> tuple[int, float]:

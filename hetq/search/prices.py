@@ -164,7 +164,7 @@ def prices(
         by_block[choice[0]].append(choice)
     saved = {
         # An estimate from other blocks must not make these ones free.
-        (first, second): np.minimum(price, _most_saved(alone[first], alone[second]))
+        (first, second): np.minimum(price, (alone[first] + alone[second]) / 2)
         for source, user in traffic
         for first in by_block[source]
         for second in by_block[user]
@@ -176,10 +176,6 @@ def prices(
 def _needs_timing(plan: Plan) -> bool:
     here = {name: each for name, each in registry.adapters(plan).items() if runner_of(each).whole}
     return not (plan.device.cpu and all(speed_of(plan, n, here[n].kind.on_cpu) for n in here))
-
-
-def _most_saved(first: Price, second: Price) -> Price:
-    return (first + second) / 2
 
 
 class _Sides:

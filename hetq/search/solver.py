@@ -50,7 +50,9 @@ class Solver:
         self._index = {choice: number for number, choice in enumerate(self._choices)}
         self._prices = np.array([*prices.alone.values(), *(-p for p in prices.saved.values())])
         self._noise = np.array([*map(noise.__getitem__, self._choices), *(0 for _ in prices.saved)])
-        self._scale = np.abs(self._prices).max(axis=0)
+        self._tiers = [tier for tier in TIERS if self._prices[:, tier].any()]
+        self._scale = np.array([most or 1 for most in np.abs(self._prices).max(axis=0)])
+        self._prices = self._prices / self._scale
         self.limits: dict[int, float] = {}
         """The most that each entry of the price may be."""
         self.banned: set[Choice] = set()
@@ -78,8 +80,8 @@ class Solver:
         """Within this much noise: the least on the first clock that has figures, then the next."""
         rows = [(np.minimum(self._noise / noise, 2), 1.0)] if noise < math.inf else []
         placement = None
-        for tier in [tier for tier in TIERS if self._scale[tier]] or TIERS[:1]:
-            weights = self._prices[:, tier] / (self._scale[tier] or 1)
+        for tier in self._tiers or TIERS[:1]:
+            weights = self._prices[:, tier]
             if not (found := self._solve(weights, rows, but)):
                 break
             placement, least = found
@@ -96,12 +98,11 @@ class Solver:
         rows = []
         if under:
             price, last = under
-            for tier in TIERS[: TIERS.index(last) + 1]:
-                if scale := self._scale[tier]:
-                    most = price[tier] * (0.98 if tier == last else 1 + TIES[tier])
-                    rows.append((self._prices[:, tier] / scale, most / scale))
+            for tier in (tier for tier in self._tiers if tier <= last):
+                most = price[tier] * (0.98 if tier == last else 1 + TIES[tier])
+                rows.append(self._at_most(tier, most))
         # Among placements that lose nothing, such as float ones, it takes a cheap one.
-        cost = (self._prices / np.where(self._scale, self._scale, 1))[:, TIERS] @ [1, 0.1, 0.01]
+        cost = self._prices[:, TIERS] @ [1, 0.1, 0.01]
         found = self._solve(np.minimum(self._noise / unit, 1e5) + 1e-4 * cost, rows, but)
         return found and found[0]
 
@@ -110,28 +111,19 @@ class Solver:
         other = copy.copy(self)
         other.banned, other.limits = set(), {}
         for entry, most in self.limits.items():
-            scale = self._scale[entry] or 1
-            if found := other._solve(self._prices[:, entry] / scale, [], ()):
-                other.limits[entry] = max(most, found[1] * scale * 1.001)
+            if found := other._solve(self._prices[:, entry], [], ()):
+                other.limits[entry] = max(most, found[1] * self._scale[entry] * 1.001)
         return other
 
     def _solve(
         self, weights: np.ndarray, rows: Sequence[_Row], but: Collection[Assignment]
     ) -> tuple[Assignment, float] | None:
-        rows = list(rows)
-        for entry, most in self.limits.items():
-            scale = self._scale[entry] or 1
-            rows.append((self._prices[:, entry] / scale, most / scale))
-        for placement in but:
-            rows.append((self._marks(placement), len(placement) - 1))
-        constraints = [self._structure]
-        if rows:
-            matrix, high = zip(*rows, strict=True)
-            constraints.append(LinearConstraint(np.array(matrix), -math.inf, high))
+        rows = [*rows, *(self._at_most(entry, most) for entry, most in self.limits.items())]
+        rows += [(self._marks(placement), len(placement) - 1) for placement in but]
         problem = partial(
             milp,
             weights,
-            constraints=constraints,
+            constraints=[self._structure, *(LinearConstraint(row, ub=most) for row, most in rows)],
             integrality=self._marks(self._choices),
             bounds=Bounds(0, 1 - self._marks(self.banned)),
             options={"mip_rel_gap": 1e-3, "time_limit": _SECONDS},
@@ -140,6 +132,9 @@ class Solver:
             return None
         made = (c for c, value in zip(self._choices, found.x, strict=False) if value > 0.5)
         return tuple(made), found.fun
+
+    def _at_most(self, entry: int, most: float) -> _Row:
+        return self._prices[:, entry], most / self._scale[entry]
 
     def _marks(self, choices: Collection[Choice]) -> np.ndarray:
         marks = np.zeros(len(self._prices))
