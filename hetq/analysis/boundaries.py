@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -28,15 +29,13 @@ def boundaries(now: PlacedModel) -> Iterator[Boundary]:
     model = now.model
     for number, part in enumerate(now.partition.parts):
         # An op that stays in a region which rejects it runs on portable kernels.
-        readers: dict[tuple[str, str], dict[str, None]] = {}
+        readers: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
         for unit in part.region.units:
             if any(now.part_of.get(source) is not part for source in model.reads[unit]):
                 for step in model.steps[unit]:
                     for name in step.reads:
                         if now.part_of.get(model.units.get(name, ""), part) is not part:
-                            readers.setdefault((name, now.actual(unit)), {})[
-                                step.origin or unit
-                            ] = None
+                            readers[name, now.actual(unit)][step.origin or unit] = None
         handoff = now.handoffs.parts[number] if now.handoffs else None
         for (name, destination), consumers in readers.items():
             if isinstance(model.program.values[name], Spec):
@@ -52,12 +51,9 @@ def _boundary(
     handoff: Handoff | None,
 ) -> Boundary:
     program, unit = now.model.program, now.model.units[name]
-    source, spec, tensor = (
-        now.part_of[unit],
-        program.values[name],
-        program.by_name[name].origin or name,
-    )
-    given, taken = now.output_qparams(source, tensor), now.output_qparams(part, tensor)
+    source, spec = now.part_of[unit], program.values[name]
+    tensor = program.by_name[name].origin or name
+    given, taken = now.output_qparams(source).get(tensor), now.output_qparams(part).get(tensor)
     made, wanted = _activations(source, unit), _activations(part, *consumers)
     if source.answer.lowered:
         made = given.dtype if given else None
@@ -75,10 +71,8 @@ def _boundary(
     if handoff and name in dict(handoff.takes):
         given = dict(handoff.takes)[name]
         taken = given if name in handoff.adopts else taken or given
-        kind, dtype = (
-            "direct" if same_grid(given, taken) else "requantize",
-            getattr(torch, given.dtype),
-        )
+        kind = "direct" if same_grid(given, taken) else "requantize"
+        dtype = getattr(torch, given.dtype)
     elif not handoff and kind == "float" and mode != "float" and made and wanted and integers:
         kind, dtype = "direct" if made == wanted else "requantize", getattr(torch, made)
 

@@ -113,7 +113,7 @@ class PlacedModel:
         remarkable = set(self.partition.moves).union(
             *(part.answer.verdicts.rejected.keys() | part.answer.verdicts.partly for part in parts)
         )
-        outputs = {id(part): self._known_qparams(part) for part in parts}
+        outputs = {id(part): self.output_qparams(part) for part in parts}
         placements = {}
         for node in self.graph.ops:
             name, unit = node.name, leaders[node.name] or ""
@@ -135,10 +135,7 @@ class PlacedModel:
             )
         return placements
 
-    def output_qparams(self, part: Part, name: str) -> QParams | None:
-        return self._known_qparams(part).get(name)
-
-    def _known_qparams(self, part: Part) -> Mapping[str, QParams]:
+    def output_qparams(self, part: Part) -> Mapping[str, QParams]:
         if part.answer.lowered:
             return part.answer.lowered.output_qparams
         return self.remembered.get(part.region.adapter, {})
@@ -172,14 +169,10 @@ class PlacedModel:
 
     @property
     def quantized_io(self) -> dict[str, QParams]:
-        ends, program = self.handoffs.ends if self.handoffs else {}, self.model.program
-        inputs = (node.name for node in self.graph.nodes.values() if node.kind == "input")
-        given = zip(
-            inputs, (name for name in program.inputs if name not in self.model.state), strict=False
-        )
-        outputs = (node.name for node in self.graph.nodes.values() if node.kind == "output")
-        returned = (
-            out.name for out in program.outputs[len(self.model.writes) :] if isinstance(out, Ref)
-        )
+        ends, nodes = self.handoffs.ends if self.handoffs else {}, self.graph.nodes.values()
+        inputs = (node.name for node in nodes if node.kind == "input")
+        outputs = (node.name for node in nodes if node.kind == "output")
+        returned = (out.name for out in self.model.outputs if isinstance(out, Ref))
+        given = zip(inputs, self.model.inputs, strict=False)
         pairs = (*given, *zip(outputs, returned, strict=False))
         return {shown: ends[name] for shown, name in pairs if name in ends}

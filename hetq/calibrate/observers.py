@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import reduce
 from operator import attrgetter
 from typing import Any
 
@@ -13,7 +14,7 @@ from torchao.quantization import pt2e
 
 from hetq.backends.blame import backends_turn
 from hetq.calibrate.bodies import has_observed_bodies
-from hetq.calibrate.statistics import BINS, Stats, fingerprint, merged
+from hetq.calibrate.statistics import BINS, Stats, fingerprint
 from hetq.ir.interpret import EAGER
 from hetq.ir.origin import origins
 from hetq.ir.program import Program
@@ -86,7 +87,7 @@ def calibrate(
         if observer in replayed:
             continue
         if any(isinstance(source, Stats) for source in seen):
-            _load(observer, merged(s if isinstance(s, Stats) else Stats.of(s) for s in seen))
+            _load(observer, seen)
         else:
             with backends_turn():
                 for constant in seen:
@@ -144,7 +145,8 @@ def _loadable(observer: Any) -> bool:
     return gather is pt2e.MinMaxObserver.forward
 
 
-def _load(observer: Any, stats: Stats) -> None:
+def _load(observer: Any, seen: list[Stats | torch.Tensor]) -> None:
+    stats = reduce(Stats.merge, (s if isinstance(s, Stats) else Stats.of(s) for s in seen))
     observer.min_val.fill_(stats.low)
     observer.max_val.fill_(stats.high)
     if isinstance(observer, pt2e.HistogramObserver):

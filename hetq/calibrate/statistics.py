@@ -1,9 +1,8 @@
 """Statistics of the float model's tensors. They hold for every plan, so they are taken once."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -109,10 +108,6 @@ class Stats:
 
     def histogram(self, bins: int = 128) -> Histogram:
         return Histogram(self.low, self.high, tuple(self.counts.reshape(bins, -1).sum(1).tolist()))
-
-
-def merged(parts: Iterable[Stats]) -> Stats:
-    return reduce(Stats.merge, parts)
 
 
 @dataclass(frozen=True)

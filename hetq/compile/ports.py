@@ -70,11 +70,9 @@ def with_handoff(program: Program, tensors: Sequence[str], handoff: Handoff) -> 
     inputs = {}
     for name, value in program.inputs.items():
         if name in takes:
-            name, value = (
-                integer_name(name),
-                replace(value, dtype=getattr(torch, takes[name].dtype)),
-            )
-        inputs[name] = value
+            inputs[integer_name(name)] = replace(value, dtype=getattr(torch, takes[name].dtype))
+        else:
+            inputs[name] = value
     steps = {step.name: step.mapped(Ref, redirected) for step in program.steps}
     results = dict(zip(tensors, map_leaves(program.outputs, Ref, redirected), strict=True))
     results |= {integer_name(t): steps[results[t].name].args[0] for t in handoff.gives}

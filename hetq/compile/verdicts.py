@@ -1,8 +1,8 @@
 """Reading a partitioner's tags as a verdict, with a reason, on each of the user's ops."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import fx
@@ -33,7 +33,7 @@ def read_verdicts(
     """`preserved` tells the nodes that the partitioner kept from being decomposed."""
     pieces: dict[str, list[fx.Node]] = defaultdict(list)
     for node, origin in origins(graph).items():
-        if base(node) not in _BOOKKEEPING and any(_tensors(node)) and origin in model.owners:
+        if base(node) not in _BOOKKEEPING and _tensors(node) and origin in model.owners:
             pieces[model.owners[origin or ""]].append(node)
     words: dict[tuple[str | None, str], str] = {}
     for node, text in log.rejections:
@@ -53,12 +53,10 @@ def read_verdicts(
             reason = repairs.get(unit) or _reason(worst, backend, said)
             if ops.family(model.operator(unit)) != base(worst) and len(pieces[unit]) > 1:
                 reason = f"it decomposes into {_called(worst)} among others, and {reason}"
-            taken = [_weight(node) for node in pieces[unit] if node not in left]
+            taken = min((_weight(n) for n in pieces[unit] if n not in left), default=math.inf)
             if preserved(worst):
                 rejected[unit] = Rejection("undecomposed", reason, said)
-            elif (taken and min(taken) < _weight(worst)) or (
-                taken and backend.takes_float and min(taken) == _weight(worst)
-            ):
+            elif taken < _weight(worst) or (backend.takes_float and taken == _weight(worst)):
                 partly[unit] = Rejection("rejected", reason, said)
             else:
                 rejected[unit] = Rejection("rejected", reason, said)
@@ -76,9 +74,9 @@ def _weight(node: fx.Node) -> int:
     return 0 if base(node) in ops.HEAVY else 2 if base(node) in ops.MOVES else 1
 
 
-def _tensors(*nodes: fx.Node) -> Iterator[Any]:
+def _tensors(*nodes: fx.Node) -> list[torch.Tensor]:
     values = (leaf for node in nodes for leaf in leaves(node.meta.get("val")))
-    return (value.dtype for value in values if isinstance(value, torch.Tensor))
+    return [value for value in values if isinstance(value, torch.Tensor)]
 
 
 def _quantized(node: fx.Node) -> bool:
@@ -89,14 +87,13 @@ def _quantized(node: fx.Node) -> bool:
 def _reason(node: fx.Node, backend: Backend, said: str | None) -> str:
     """The cause in plain words. Where the backend is silent or vague, the node itself tells."""
     op, who = _called(node), backend.title
-    around = (node, *node.all_input_nodes)
-    values = [v for n in around for v in leaves(n.meta.get("val")) if isinstance(v, torch.Tensor)]
+    values = _tensors(node, *node.all_input_nodes)
     if backend.supports(node) is False:
         return f"{who} has no {op} operator"
     if said and (plain := backend.explain(said, op)):
         return plain
     vague = not said or ("dtype" in said and len(said) < 20)
-    odd = sorted({str(dtype) for dtype in _tensors(*around)} - {"torch.float32"})
+    odd = sorted({str(value.dtype) for value in values} - {"torch.float32"})
     if odd and vague:
         return f"{who} cannot take {op} on {' and '.join(odd).replace('torch.', '')} tensors"
     floats = any(value.is_floating_point() for value in values)

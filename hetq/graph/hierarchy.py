@@ -176,14 +176,11 @@ class Hierarchy:
             if item.children or self.nodes[item.start].kind not in ("input", "output")
         ]
         first, last = (inner[0], inner[-1] + 1) if inner else (0, 0)
-        parts = (items[:first], items[first:last], items[last:])
-        return tuple(
-            item
-            for part, most in zip(
-                parts, (_MOST_TERMINALS, MAX_CHILDREN, _MOST_TERMINALS), strict=True
-            )
-            for item in (self._runs(part) if len(part) > most else part)
+        inputs, outputs = (
+            self._runs(part) if len(part) > _MOST_TERMINALS else part
+            for part in (items[:first], items[last:])
         )
+        return (*inputs, *self._runs(items[first:last]), *outputs)
 
     def _runs(self, items: list[Item]) -> tuple[Item, ...]:
         """Splits a long list where the fewest tensors are alive, which is between blocks."""

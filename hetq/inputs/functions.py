@@ -17,12 +17,6 @@ from hetq.errors import HetqError, InputError, nearest
 from hetq.inputs.archives import require_path
 
 
-def call_factory(place: str, name: str) -> object:
-    """What the function `name`, in the file or module `place`, returns."""
-    with function_in(place, name) as factory, reported(f"{place}:{name}"):
-        return factory()
-
-
 @contextmanager
 def function_in(place: str, name: str) -> Iterator[Callable[..., Any]]:
     """The user's function. Within the context, it can import the files beside it."""

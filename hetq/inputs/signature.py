@@ -81,9 +81,10 @@ class Signature:
         slots = [slot for slot in self.slots if slot.path.partition(".")[0] == name]
         if self._parameters[name].is_leaf():
             return [value]
-        if any(isinstance(x, Mapping) for x in pytree.tree_leaves(value, _is_mapping)):
+        parts = pytree.tree_leaves(value, lambda part: isinstance(part, Mapping))
+        if any(isinstance(part, Mapping) for part in parts):
             return self._named({name: value}, slots)
-        return self._in_order(pytree.tree_leaves(value), slots)
+        return self._in_order(parts, slots)
 
     def _in_order(self, values: list[Any], slots: list[Slot]) -> list[Any]:
         if len(values) == len(slots):
@@ -254,10 +255,6 @@ def _paths(prefix: str, spec: pytree.TreeSpec) -> list[str]:
     keys = field_names(context, spec.num_children) or range(spec.num_children)
     children = zip(keys, spec.children(), strict=True)
     return [path for key, child in children for path in _paths(f"{prefix}.{key}", child)]
-
-
-def _is_mapping(value: Any) -> bool:
-    return isinstance(value, Mapping)
 
 
 def _parts(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

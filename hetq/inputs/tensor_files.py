@@ -44,10 +44,8 @@ def read_members(
     def copy(share: list[zipfile.ZipInfo]) -> None:
         with path.open("rb") as file:
             for member in share:
-                if (
-                    _stream(file, archive, member).readinto(views[member.filename])
-                    < member.file_size
-                ):
+                view = views[member.filename]
+                if _stream(file, archive, member).readinto(view) < member.file_size:
                     raise EOFError(f"{member.filename} ends early")
 
     threads = min(_MOST_THREADS, 1 + block.size // _BYTES_PER_THREAD)

@@ -159,10 +159,7 @@ def _channels_last(tensor: torch.Tensor) -> bool:
     """With one channel or one pixel a tensor is both; the runtime then takes it as contiguous."""
     if tensor.dim() != 4:
         return False
-    shape = [size.node.hint if isinstance(size, torch.SymInt) else size for size in tensor.shape]
-    stride = [
-        step.node.hint if isinstance(step, torch.SymInt) else step for step in tensor.stride()
-    ]
+    shape, stride = map_leaves((tensor.shape, tensor.stride()), torch.SymInt, lambda n: n.node.hint)
     if None in shape or shape[1] == 1 or shape[2] * shape[3] == 1:
         return False
     return stride[1] == 1 and stride[3] == shape[1] and stride[2] == shape[1] * shape[3]

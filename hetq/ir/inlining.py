@@ -30,16 +30,12 @@ def inlined(
     for step in program.steps:
         step = step.mapped(Ref, outer) if held else step
         if step.op == DELEGATE and (body := inside(step.args[0])):
-            local = dict(zip(body.inputs, step.args[1:], strict=True))
-            local |= {part.name: Ref(f"{step.name}_{part.name}") for part in body.steps}
-
-            def inner(ref: Ref, local: dict[str, Any] = local) -> Any:
-                return local[ref.name]
-
+            local = dict(zip(map(Ref, body.inputs), step.args[1:], strict=True))
             for part in body.steps:
-                steps.append(replace(part.mapped(Ref, inner), name=local[part.name].name))
-                calls[steps[-1].name] = step
-            held[step.name] = map_leaves(body.outputs, Ref, inner)
+                local[Ref(part.name)] = Ref(name := f"{step.name}_{part.name}")
+                steps.append(replace(part.mapped(Ref, local.__getitem__), name=name))
+                calls[name] = step
+            held[step.name] = map_leaves(body.outputs, Ref, local.__getitem__)
         elif step.op == GETITEM and isinstance(step.args[0], tuple):
             held[step.name] = step.args[0][step.args[1]]
         else:

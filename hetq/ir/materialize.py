@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import count, zip_longest
 from typing import Any
 
 import sympy
@@ -63,23 +64,9 @@ class Materializer:
         module = self._build(self._program, lift=True)
         tensors = self._lifted | {name: self._contents[w.key] for name, w in state.items()}
         inputs = [_input(node, tensors) for node in module.graph.find_nodes(op="placeholder")]
-        kinds = [
-            (
-                sig.OutputKind.BUFFER_MUTATION
-                if name in state
-                else sig.OutputKind.USER_INPUT_MUTATION,
-                name,
-            )
-            for name in writes
-        ]
         results: Any = module.graph.output_node().args[0]
         returned = len(results) - len(writes)
-        outputs = [
-            sig.OutputSpec(kind, _argument(result), name)
-            for result, (kind, name) in zip(
-                results, [*kinds, *[(sig.OutputKind.USER_OUTPUT, None)] * returned], strict=True
-            )
-        ]
+        outputs = [_output(result, name, state) for result, name in zip_longest(results, writes)]
         in_tree, out_tree = trees or (
             pytree.tree_structure(((0,) * (len(inputs) - len(tensors)), {})),
             pytree.tree_structure((0,) * returned),
@@ -127,12 +114,11 @@ class Materializer:
             node.target = node.name
             node.meta["val"] = self._fake(program.inputs[name])
         first = next(iter(nodes.values()), None)
-        count = iter(range(1 << 62))
+        numbers = count()
 
         def weight(weight: Weight) -> fx.Node:
-            name, tensor = f"hetq_weight_{next(count)}", self._contents[weight.key]
-            if not lift:
-                tensor = self._contents.lend(weight.key)
+            name = f"hetq_weight_{next(numbers)}"
+            tensor = self._contents[weight.key] if lift else self._contents.lend(weight.key)
             if weight.parameter:
                 tensor = torch.nn.Parameter(tensor, requires_grad=False)
             if lift:
@@ -140,15 +126,14 @@ class Materializer:
                 with graph.inserting_before(first):
                     node = graph.placeholder(name)
             else:
-                (root.register_parameter if weight.parameter else root.register_buffer)(
-                    name, tensor
-                )
+                keep: Any = root.register_parameter if weight.parameter else root.register_buffer
+                keep(name, tensor)
                 node = graph.get_attr(name)
             node.meta.update(val=self._fake(weight.spec), weight_name=weight.name)
             return node
 
         def attribute(module: torch.nn.Module, prefix: str) -> fx.Node:
-            name = f"{prefix}_{next(count)}"
+            name = f"{prefix}_{next(numbers)}"
             root.add_module(name, module)
             return graph.get_attr(name)
 
@@ -228,6 +213,12 @@ def _input(node: fx.Node, lifted: Mapping[str, torch.Tensor]) -> sig.InputSpec:
     if isinstance(lifted[node.name], torch.nn.Parameter):
         return sig.InputSpec(sig.InputKind.PARAMETER, _argument(node), node.name)
     return sig.InputSpec(sig.InputKind.BUFFER, _argument(node), node.name, persistent=True)
+
+
+def _output(node: Any, written: str | None, state: Mapping[str, Weight]) -> sig.OutputSpec:
+    kinds = sig.OutputKind
+    write = kinds.BUFFER_MUTATION if written in state else kinds.USER_INPUT_MUTATION
+    return sig.OutputSpec(kinds.USER_OUTPUT if written is None else write, _argument(node), written)
 
 
 def _argument(node: Any) -> Any:

@@ -175,15 +175,19 @@ class Program:
 
     def with_inputs(self, names: Sequence[str]) -> Program:
         """The program with its inputs renamed, and any step that had one of the new names."""
-        renamed = {step.name: f"{step.name}_step" for step in self.steps if step.name in names}
-        renamed |= dict(zip(self.inputs, names, strict=True))
+        new = {step.name: f"{step.name}_step" for step in self.steps if step.name in names}
+        new |= dict(zip(self.inputs, names, strict=True))
+        return self.renamed(lambda name: new.get(name, name))
+
+    def renamed(self, new: Callable[[str], str]) -> Program:
+        """The program with another name for each input and step."""
 
         def ref(old: Ref) -> Ref:
-            return Ref(renamed.get(old.name, old.name))
+            return Ref(new(old.name))
 
-        steps = (replace(s.mapped(Ref, ref), name=renamed.get(s.name, s.name)) for s in self.steps)
-        inputs = dict(zip(names, self.inputs.values(), strict=True))
-        return Program(inputs, tuple(steps), map_leaves(self.outputs, Ref, ref), self.symbols)
+        steps = tuple(replace(step.mapped(Ref, ref), name=new(step.name)) for step in self.steps)
+        inputs = {new(name): value for name, value in self.inputs.items()}
+        return Program(inputs, steps, map_leaves(self.outputs, Ref, ref), self.symbols)
 
     def size(self, extent: int | sympy.Expr) -> int:
         """A size at the example's shapes. A size that depends on the data counts as 1."""

@@ -27,7 +27,7 @@ class StoredModel:
 
     @staticmethod
     def write(model: FloatModel, contents: Contents) -> "StoredModel":
-        keys = [weight.key for weight in weights_of(model.program, model.state.values())]
+        keys = [weight.key for weight in (*model.state.values(), *_weights_of(model.program))]
         work = sum(macs(model.program, step) for step in model.program.steps)
         return StoredModel(Blob.write([model, {key: contents[key] for key in keys}]), work)
 
@@ -52,13 +52,12 @@ class StoredModel:
         return self.contents({k: v for part in pickled for k, v in pickle.loads(part).items()})
 
 
-def weights_of(program: Program, extra: Iterable[Weight] = ()) -> Iterator[Weight]:
-    yield from extra
+def _weights_of(program: Program) -> Iterator[Weight]:
     yield from (output for output in program.outputs if isinstance(output, Weight))
     for step in program.steps:
         yield from step.find(Weight)
         for inner in step.find(Program):
-            yield from weights_of(inner)
+            yield from _weights_of(inner)
 
 
 class Calls:

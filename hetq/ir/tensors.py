@@ -13,11 +13,9 @@ from hetq.jobs.blobs import raw
 class Contents:
     """Contents by key: those that were given, and those added since under a hash."""
 
-    def __init__(
-        self, given: Mapping[str, Any] | None = None, spare: Mapping[str, Any] = {}
-    ) -> None:
+    def __init__(self, given: Mapping[str, Any] = {}, spare: Mapping[str, Any] = {}) -> None:
         """`spare` holds copies of given tensors that cost nothing until they are written to."""
-        self._given = dict(given or {})
+        self._given = dict(given)
         self._spare = dict(spare)
         self.added: dict[str, Any] = {}
         self._keys = {

@@ -73,10 +73,8 @@ def key_of(*parts: object) -> str:
 def _software() -> str:
     """A backend's own packages are in its adapter's version."""
     libraries = [version(name) for name in ("torch", "torchao", "executorch", "numpy")]
-    digest, package = (
-        xxhash.xxh3_128(repr((sys.version, libraries)).encode()),
-        Path(__file__).parents[1],
-    )
+    digest = xxhash.xxh3_128(repr((sys.version, libraries)).encode())
+    package = Path(__file__).parents[1]
     for file in sorted(package.rglob("*.py")):
         if file.relative_to(package).parts[0] != "ui":
             digest.update(file.read_bytes())

@@ -74,7 +74,7 @@ def _ends(
     refused: Collection[str],
 ) -> dict[str, QParams]:
     program = model.program
-    returned = (getattr(output, "name", "") for output in program.outputs[len(model.writes) :])
+    returned = (getattr(output, "name", "") for output in model.outputs)
     ends = {tensor: grids[tensor] for tensor in returned if tensor in grids}
     for name in program.inputs.keys() - {*model.state, *model.writes, *program.returned, *refused}:
         wanted = [taken_as(r.quantized, name) for r in lowered if name in r.quantized.inputs]

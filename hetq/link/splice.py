@@ -47,7 +47,7 @@ def splice(
         return Ref(name)
 
     for number, (program, tensors) in enumerate(parts):
-        local = {name: map_leaves(held.get(name, ()), Ref, contiguous) for name in program.inputs}
+        local = {Ref(n): map_leaves(held.get(n, ()), Ref, contiguous) for n in program.inputs}
         for symbol, own in program.symbols.items():
             # Two regions may have given one name to different sizes that depend on the data.
             known = symbols.setdefault(symbol, own)
@@ -55,15 +55,13 @@ def splice(
                 known, low=min(known.low, own.low), high=max(known.high, own.high)
             )
         for step in program.steps:
-            step = step.mapped(Ref, lambda ref, local=local: local[ref.name])  # type: ignore[misc]
-            local[step.name] = Ref(name := step_name(number, step.name))
+            local[Ref(step.name)] = Ref(name := step_name(number, step.name))
             values[name] = step.value
-            steps.append(replace(step, name=name))
-        results = map_leaves(program.outputs, Ref, lambda ref, local=local: local[ref.name])  # type: ignore[misc]
+            steps.append(replace(step.mapped(Ref, local.__getitem__), name=name))
+        results = map_leaves(program.outputs, Ref, local.__getitem__)
         held.update(zip(tensors, results, strict=True))
-    written, returned = whole.outputs[: len(model.writes)], whole.outputs[len(model.writes) :]
-    returned = map_leaves(
-        returned, Ref, lambda r: Ref(integer_name(r.name)) if r.name in ends else r
-    )
+    written = whole.outputs[: len(model.writes)]
+    integers = {Ref(name): Ref(integer_name(name)) for name in ends}
+    returned = map_leaves(model.outputs, Ref, lambda ref: integers.get(ref, ref))
     outputs = map_leaves((*written, *returned), Ref, lambda ref: held.get(ref.name, ()))
     return Program(inputs, tuple(steps), outputs, symbols)

@@ -73,12 +73,10 @@ class Probes:
                     partly[unit] = verdicts.partly[twin]
         if not region.adapter.kind.takes_moves_alone:
             taken = [unit for unit in region.units if unit not in rejected]
-            rejected |= dict.fromkeys(self._idle(taken), _IDLE)
+            steps = (step for unit in taken for step in self._model.steps[unit])
+            if all(ops.family(step.base) in ops.RESHAPES for step in steps):
+                rejected |= dict.fromkeys(taken, _IDLE)
         return Verdicts(rejected, partly)
-
-    def _idle(self, units: list[str]) -> list[str]:
-        steps = (step for unit in units for step in self._model.steps[unit])
-        return units if all(ops.family(step.base) in ops.RESHAPES for step in steps) else []
 
 
 _IDLE = Rejection("rejected", "it only reshapes, and no op around it is on the same target")
@@ -89,13 +87,9 @@ def _blocks(model: FloatModel, units: list[str], depth: int) -> Iterator[list[st
     if len(units) <= _BLOCK:
         yield units
         return
-    scopes = (model.steps[unit][0].scope[depth : depth + 1] for unit in units)
-    runs = [
-        (scope, [unit for unit, _ in run])
-        for scope, run in groupby(zip(units, scopes, strict=True), key=lambda pair: pair[1])
-    ]
     small: list[str] = []
-    for scope, run in runs:
+    for scope, members in groupby(units, lambda u: model.steps[u][0].scope[depth : depth + 1]):
+        run = list(members)
         if len(run) + len(small) > _BLOCK or len(run) > _BLOCK // 4:
             yield from [small] if small else []
             small = []

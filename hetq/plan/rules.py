@@ -58,9 +58,8 @@ def carry_over(plan: Plan, graph: Graph) -> tuple[Plan, list[str]]:
     }
     if not lost:
         return plan, lost
-    return with_pins(
-        plan.model_copy(update={"rules": tuple(rules), "boundaries": boundaries}), graph
-    ), lost
+    fitting = plan.model_copy(update={"rules": tuple(rules), "boundaries": boundaries})
+    return with_pins(fitting, graph), lost
 
 
 def with_handoff(plan: Plan, graph: Graph, tensor: str, mode: HandoffMode | None) -> Plan:

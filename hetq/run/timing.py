@@ -18,7 +18,7 @@ from hetq.compile.ports import integer_name
 from hetq.errors import InputError
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
-from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Spec, Step
+from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Spec
 from hetq.ir.stored import StoredModel, float_values
 from hetq.ir.tensors import Contents
 from hetq.jobs.job import Job
@@ -101,11 +101,8 @@ class TimeOnHost(Job):
         model = self.stored.model
         edges = [part.lowered.edge for part in self.parts]
         names = sorted({n.removesuffix(integer_name("")) for edge in edges for n in edge.inputs})
-        floats = dict(
-            zip(
-                names, next(float_values(model, contents, names, self.samples.calls())), strict=True
-            )
-        )
+        first = next(float_values(model, contents, names, self.samples.calls()))
+        floats = dict(zip(names, first, strict=True))
         for part, edge in zip(self.parts, edges, strict=True):
             takes = part.region.handoff.takes
             known = floats | {integer_name(t): quantized(floats[t], grid) for t, grid in takes}
@@ -178,17 +175,13 @@ def _at_these_sizes(program: Program, inputs: Mapping[str, Any]) -> tuple[Progra
 
 
 def _side_by_side(programs: Sequence[Program]) -> Program:
-    inputs, steps, outputs, symbols = dict[str, Any](), list[Step](), list[Any](), dict[Any, Any]()
-    for number, program in enumerate(programs):
-
-        def own(ref: Ref, number: int = number) -> Ref:
-            return Ref(f"p{number}_{ref.name}")
-
-        inputs |= {own(Ref(name)).name: value for name, value in program.inputs.items()}
-        steps += [replace(s.mapped(Ref, own), name=own(Ref(s.name)).name) for s in program.steps]
-        outputs += map_leaves(program.outputs, Ref, own)
-        symbols |= dict(program.symbols)
-    return Program(inputs, tuple(steps), tuple(outputs), symbols)
+    apart = [program.renamed(f"p{n}_{{}}".format) for n, program in enumerate(programs)]
+    return Program(
+        {name: value for each in apart for name, value in each.inputs.items()},
+        tuple(step for each in apart for step in each.steps),
+        tuple(output for each in apart for output in each.outputs),
+        {symbol: bounds for each in apart for symbol, bounds in each.symbols.items()},
+    )
 
 
 def _handles(program: Program) -> dict[str, list[int]]:

@@ -34,17 +34,13 @@ def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats])
     if model.quantized:
         return Guards({}, {})
     always, program = _always(model, contents, stats), model.program
+    decisions, sums = ruined_decisions(model, stats), growing_sums(program, stats)
+    joins, state = uneven_joins(program, stats), slow_state(model, stats)
     narrow = {
-        "8 bits would change the index, class or test that is taken from it": ruined_decisions(
-            model, stats
-        ),
-        "it handles parts of very different ranges, and 8 bits would erase the smaller": (
-            uneven_joins(program, stats)
-        ),
-        "its values grow with a dynamic size, too far for one 8-bit scale": growing_sums(
-            program, stats
-        ),
-        "it handles state that builds up in steps too small for 8 bits": slow_state(model, stats),
+        "8 bits would change the index, class or test that is taken from it": decisions,
+        "it handles parts of very different ranges, and 8 bits would erase the smaller": joins,
+        "its values grow with a dynamic size, too far for one 8-bit scale": sums,
+        "it handles state that builds up in steps too small for 8 bits": state,
     }
     found = _by_unit(model, narrow) | dict(at_8_bits(model, stats)) | residuals(model, stats)
     return Guards(always, found | always)

@@ -84,8 +84,7 @@ def narrow_averages(region: Program, stats: Mapping[str, Stats]) -> set[str]:
     for step in region.steps:
         if ("mean" in step.base or "avg" in step.base) and {step.name, *step.reads} <= stats.keys():
             source, result = stats[step.reads[0]], stats[step.name]
-            span = max(source.high, 0) - min(source.low, 0)
-            noise = span / 255 / 12**0.5
-            if span > 8 * (max(result.high, 0) - min(result.low, 0)) and result.rms < 32 * noise:
+            noise = source.step / 12**0.5
+            if source.step > 8 * result.step and result.rms < 32 * noise:
                 narrow.add(step.origin or step.name)
     return narrow

@@ -79,11 +79,8 @@ class _Rows:
 def _arrays(archive: zipfile.ZipFile, stack: ExitStack) -> Iterator[tuple[str, Any]]:
     for member in archive.infolist():
         if member.filename.endswith(".npy"):
-            key = member.filename.removesuffix(".npy")
-            yield (
-                key,
-                _array(stack.enter_context(archive.open(member)), member.file_size, repr(key)),
-            )
+            key, stream = member.filename.removesuffix(".npy"), archive.open(member)
+            yield key, _array(stack.enter_context(stream), member.file_size, repr(key))
 
 
 def _array(stream: IO[bytes], size: int, name: str) -> Any:

@@ -83,9 +83,8 @@ class Batcher:
     def _flush(self) -> Labelled:
         rows, self.waiting = self.waiting, []
         labels = [label for _, label in rows if label is not None]
-        return self._stack([r for r, _ in rows]), torch.cat(labels) if len(labels) == len(
-            rows
-        ) else None
+        classes = torch.cat(labels) if len(labels) == len(rows) else None
+        return self._stack([row for row, _ in rows]), classes
 
     def _labels(self, label: Any, values: list[Any]) -> Tensor | None:
         """One class for each row, or None if the label is anything else."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from hetq.inputs.functions import call_factory
+from hetq.inputs.functions import function_in, reported
 from hetq.inputs.models import hubs
 from hetq.inputs.models.demo import load_demo
 from hetq.inputs.models.programs import as_model
@@ -21,7 +21,9 @@ ModelSource = str | os.PathLike[str] | ExportedProgram | tuple[Any, ...] | Model
 
 def _from_factory(source: str) -> Model:
     place, _, name = source.rpartition(":")
-    return as_model(call_factory(place, name), name, f"The result of {source}")
+    with function_in(place, name) as factory, reported(source):
+        made = factory()
+    return as_model(made, name, f"The result of {source}")
 
 
 _LOADERS: dict[str, Callable[[str], Model]] = {

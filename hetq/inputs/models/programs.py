@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,8 +17,9 @@ from hetq.inputs.functions import describe
 from hetq.inputs.limits import check_ops
 from hetq.inputs.signature import Signature
 from hetq.inputs.values import Model
+from hetq.ir import ops
 from hetq.ir.stored import Sample
-from hetq.upstream.torch_names import is_tensor_subclass, pytree, schema_of
+from hetq.upstream.torch_names import is_tensor_subclass, pytree
 
 
 def as_model(value: object, name: str, origin: str = "The model") -> Model:
@@ -138,7 +138,8 @@ def _calls(program: ExportedProgram) -> Iterator[Node]:
 
 
 def _trains(node: Node) -> bool:
-    if not (names := _training_arguments(node.target)):
+    names = ops.parameters_of(node.target)
+    if {"train", "training", "dropout_p"}.isdisjoint(names):
         return False
     given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
     if "dropout_p" in names:
@@ -146,11 +147,3 @@ def _trains(node: Node) -> bool:
     # Without running statistics, or with nothing dropped, both modes compute the same.
     effect = next((given[key] for key in ("running_mean", "p", "dropout") if key in given), None)
     return bool(effect and any(given.get(key) for key in ("train", "training")))
-
-
-@cache
-def _training_arguments(target: Any) -> tuple[str, ...]:
-    """The names of an operator's arguments, if any of them selects training."""
-    schema = schema_of(target)
-    names = tuple(argument.name for argument in schema.arguments) if schema else ()
-    return names if {"train", "training", "dropout_p"} & set(names) else ()

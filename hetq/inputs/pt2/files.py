@@ -15,6 +15,7 @@ _EXPORT = (
     "a function that returns (module, example_inputs) as file.py:function."
 )
 _CHECKPOINT = f"a state dict or a checkpoint, which has weights but no graph. {_EXPORT}"
+_LOWERED = "an ExecuTorch program, which is lowered already. Bring the .pt2 that it came from."
 _DATA = "a NumPy file. Give it as the data, and a .pt2 as the model."
 
 _BY_MEMBER = {
@@ -24,10 +25,7 @@ _BY_MEMBER = {
     ".npy": _DATA,
 }
 _BY_MAGIC = {
-    (
-        4,
-        b"ET",
-    ): "an ExecuTorch program, which is lowered already. Bring the .pt2 that it came from.",
+    (4, b"ET"): _LOWERED,
     (4, b"TFL3"): f"a LiteRT model. {_EXPORT}",
     (0, b"version https://git-lfs"): "a Git LFS pointer. Fetch the model with `git lfs pull`.",
     (0, b"\x93NUMPY"): _DATA,

@@ -1,6 +1,6 @@
 """The walk over a graph in the JSON of a `.pt2`: which nodes it has, and under which names.
 
-It imports no torch. `pt2_graph` makes FX nodes of what it finds, and `pt2_sketch` makes steps.
+It imports no torch. `graph.py` makes FX nodes of what it finds, and `sketch.py` makes steps.
 """
 
 import keyword
