@@ -9,18 +9,18 @@ from typing import Literal, NamedTuple, get_args
 from hetq.errors import InputError, nearest
 from hetq.resources import resource
 
-Scheme = Literal["demo", "hf", "timm", "torchvision"]
+Prefix = Literal["demo", "hf", "timm", "torchvision"]
 EXAMPLE = "example"
 """As data: the model's own example inputs, by the user's choice."""
 
-_SCHEMES: tuple[Scheme, ...] = get_args(Scheme)
+_SCHEMES: tuple[Prefix, ...] = get_args(Prefix)
 # One letter before a colon is a Windows drive, not a module or a scheme.
 _FACTORY = re.compile(r"(?P<place>.+\.py|\w[\w.]+):(?P<name>\w+)")
 _SCHEME = re.compile(r"(?P<scheme>\w{2,}):(?P<name>.*)")
 
 
 class Source(NamedTuple):
-    kind: Scheme | Literal["file", "factory"]
+    kind: Prefix | Literal["file", "factory"]
     name: str
 
 

@@ -11,6 +11,9 @@ from torch import nn
 from torch.export import Dim
 
 import hetq
+from hetq.analysis.verify.floors import shortfalls
+from hetq.plan import Require
+from hetq.results.accuracy import Accuracy, Extreme, OutputAccuracy
 
 
 def verified(net, data, the_plan=None, shapes=None, require=None, **options):
@@ -285,3 +288,10 @@ def test_without_data_no_statically_quantized_program_is_written(tmp_path):
         project.undo()
         project.set_data("example")
         assert project.build(file).pte == file.read_bytes()
+
+
+@pytest.mark.parametrize(("least", "fails"), [(None, True), (0.99, True), (0.1, False)])
+def test_labels_that_are_wrong_at_an_extreme_fail_unless_the_floor_is_lowered(least, fails):
+    right, wrong = (OutputAccuracy(0, "labels", agreement=n, compared=50) for n in (1, 0.2))
+    accuracy = Accuracy("runtime", 4, False, (right,), (Extreme("at the end", (wrong,)),))
+    assert bool(shortfalls(accuracy, Require(min_agreement=least))) == fails

@@ -68,11 +68,11 @@ def _of_output(
     if least is not None and share is not None and share < least and not extreme:
         yield _disagrees(output, name, f"require.min_agreement is {least:.1%}")
     if not has_own_floors(require):
-        yield from _by_default(output, name, extreme, judge_agreement=least is None)
+        yield from _by_default(output, name, extreme, least)
 
 
 def _by_default(
-    output: OutputAccuracy, name: str, extreme: bool, judge_agreement: bool
+    output: OutputAccuracy, name: str, extreme: bool, own: float | None
 ) -> Iterator[Shortfall]:
     if not extreme and output.worst_db is not None and output.worst_db < LOST_DB:
         yield Shortfall(
@@ -89,11 +89,12 @@ def _by_default(
             f"{', '.join(map(str, lost.first))}{more}: they are far smaller than the rest, with "
             "which they share a scale.",
         )
-    if not judge_agreement:
+    if own is not None and not extreme:
         return
-    if output.agreement is not None and _at_best(output) < (least := _least_agreement(output)):
-        yield _disagrees(output, name, f"hetq needs {least:.0%} by default")
-    if output.recall is not None and output.recall < _LEAST_RECALL:
+    least = min(_least_agreement(output), 1 if own is None else own)
+    if output.agreement is not None and _at_best(output) < least:
+        yield _disagrees(output, name, f"hetq needs {least:.0%}")
+    if own is None and output.recall is not None and output.recall < _LEAST_RECALL:
         message = f"Of the true values in {name}, only {output.recall:.1%} are still true."
         yield Shortfall("low-agreement", message)
 
