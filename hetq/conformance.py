@@ -55,6 +55,8 @@ def check_backend(name: str, schemes: Iterable[str] | None = None) -> list[Check
 
 
 def _misdeclared(name: str, kind: type[Backend]) -> Iterator[str]:
+    from hetq.run.runners import RUNNERS
+
     if kind.name != name:
         yield f"Its entry point is named {name!r}, but its name is {kind.name!r}."
     if unknown := sorted(set(kind.activations) - set(kind.schemes)):
@@ -63,9 +65,11 @@ def _misdeclared(name: str, kind: type[Backend]) -> Iterator[str]:
         yield "packages must be a list of names, and not one string."
     if not issubclass(kind.Options, BackendOptions):
         yield "Options must be a subclass of BackendOptions, or misspelt options are ignored."
-    if kind.runs_on not in ("runtime", "reference", None):
-        yield f"runs_on is {kind.runs_on!r}. It must be 'runtime', 'reference' or None."
+    if kind.runs_on not in RUNNERS:
+        yield f"runs_on is {kind.runs_on!r}. It must be one of {', '.join(map(repr, RUNNERS))}."
     if issubclass(kind, KernelBackend):
+        if steps := sorted(kind.own_steps()):
+            yield f"A KernelBackend has passes(), and its {steps[0]}() would never be called."
         if not getattr(kind, "library", None):
             yield "library must name the module that registers its kernels' operators."
     elif (kind.runs_on == "reference") != (kind.run is not Backend.run):
@@ -191,6 +195,6 @@ def _ran(adapter: Adapter, result: Result) -> Check:
     said = f"{decibels(accuracy.closeness_db)} ({accuracy.measured_on})"
     if accuracy.closeness_db < _LEAST_DB:
         return Check("run", "failed", f"{said} is under {_LEAST_DB:g} dB.", scheme)
-    if adapter.kind.runs_on == "reference":
+    if adapter.kind.runs_on in ("emulator", "reference"):
         said = f"{said}. {adapter.kind.note_here()}".strip()
     return Check("run", "passed" if adapter.kind.runs_on else "skipped", said, scheme)

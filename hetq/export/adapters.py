@@ -19,10 +19,17 @@ class Spelling:
     adapter: str
     """An expression for the adapter itself, which needs `copies`."""
     lowering: str
-    """The arguments of `lower`, after the program."""
+    """The arguments of `function`, after the program."""
     imports: tuple[str, ...]
     environment: dict[str, str]
     needs_adapter: bool
+    own_flow: bool
+    """Whether the adapter has steps of its own around the partitioner."""
+
+    @property
+    def function(self) -> str:
+        """The script's function that takes `lowering`."""
+        return "lower_by_flow" if self.own_flow else "lower"
 
 
 def spelling(adapter: Adapter) -> Spelling:
@@ -33,12 +40,17 @@ def spelling(adapter: Adapter) -> Spelling:
     method = "passes" if isinstance(backend, KernelBackend) else "partitioner"
     recipe = backend.recipe() if _follows_recipe(adapter.kind, method) else None
     lowering = f"{method}={recipe!r}" if recipe else f"{method}={made}.{method}()"
+    # A reproducer needs the adapter to load an emulator too.
+    needed = bool(backend.own_steps()) or backend.runs_on == "emulator"
+    if own_flow := needed and method == "partitioner":
+        recipe, lowering = None, f"backend={made}"
     if isinstance(backend, KernelBackend):
         lowering += f", preserve={' '.join(map(str, backend.preserved_ops()))!r}"
     if portable := adapter == registry.adapter(registry.PORTABLE_TARGET):
         lowering = "partitioner=None"
     imports = tuple(recipe.imports()) if recipe else ()
-    return Spelling(made, lowering, imports, dict(backend.environment), not (recipe or portable))
+    environment, copied = dict(backend.environment), not (recipe or portable)
+    return Spelling(made, lowering, imports, environment, copied, own_flow)
 
 
 def _follows_recipe(kind: type[Backend], method: str) -> bool:

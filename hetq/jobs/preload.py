@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 
 @cache
@@ -16,4 +17,13 @@ def load_stack() -> Callable[[], None]:
         import_module(module)
     import_module("hetq.upstream.shortcuts").fitting()
     import_module("hetq.upstream.etdump").use_one_thread()
-    return import_module("hetq.upstream.leaks").forget_graphs
+    forget_graphs = import_module("hetq.upstream.leaks").forget_graphs
+    mkldnn: Any = import_module("torch").backends.mkldnn
+    enabled = mkldnn.enabled
+
+    def tidy() -> None:
+        # An SDK may turn it off for the process, which changes the last digits of later jobs.
+        mkldnn.enabled = enabled
+        forget_graphs()
+
+    return tidy

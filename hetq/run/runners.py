@@ -35,6 +35,11 @@ def on_runtime(segment: Program, contents: Contents, adapter: Adapter | None = N
     return lambda inputs: method(laid_out(segment, inputs))
 
 
+def on_emulator(segment: Program, contents: Contents, adapter: Adapter) -> Run:
+    adapter.create().load_emulator()
+    return on_runtime(segment, contents)
+
+
 def in_torch(segment: Program, contents: Contents, adapter: Adapter | None = None) -> Run:
     return lambda inputs: Interpreter(contents).run(segment, inputs)
 
@@ -61,6 +66,8 @@ def on_reference(segment: Program, contents: Contents, adapter: Adapter) -> Run:
 
 RUNNERS = {
     "runtime": Runner("runtime", on_runtime, whole=True),
+    # Not `whole`: an emulator's time says nothing of the device's, or of the host's.
+    "emulator": Runner("reference", on_emulator, slow=True),
     "reference": Runner("reference", on_reference, slow=True),
     None: Runner("simulated", in_torch),
 }

@@ -12,6 +12,7 @@ from hetq.backends.contract.roles import (
     Explaining,
     Exporting,
     Installing,
+    Lowering,
     Placing,
     Quantizing,
     Running,
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from torchao.quantization.pt2e.quantizer import Quantizer
 
 
-class Backend(Installing, Placing, Quantizing, Explaining, Running, Exporting, ABC):
+class Backend(Installing, Placing, Quantizing, Lowering, Explaining, Running, Exporting, ABC):
     """An adapter for one ExecuTorch backend, with one choice of options and scheme.
 
     It needs a name, a title, schemes, a quantizer and a partitioner. Each base class is one

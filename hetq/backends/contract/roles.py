@@ -11,7 +11,9 @@ from hetq.backends.contract.options import ObserverOptions, StaticOptions
 from hetq.backends.contract.recipe import Call
 
 if TYPE_CHECKING:
+    from executorch.exir import EdgeCompileConfig
     from torch import Tensor, fx
+    from torch.export import ExportedProgram
     from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
     from hetq.results.result import Load
@@ -47,8 +49,8 @@ class Placing:
     """Whether it can run an op that is not quantized."""
     takes_moves_alone: ClassVar[bool] = True
     """Whether it makes a delegate of ops that only reshape."""
-    passes_integers: ClassVar[bool] = True
-    """Whether a delegate can take and give quantized tensors, and not only floats."""
+    passes_integers: bool = True
+    """Whether a delegate can take and give quantized tensors. An instance may set its own."""
     takes_any_grid: ClassVar[bool] = False
     """Whether an input may have any scale and zero point, so that a producer's can be adopted."""
 
@@ -83,6 +85,49 @@ class Quantizing:
         return []
 
 
+class Lowering:
+    """The steps of its flow around the partitioner, if it has more than `to_edge` and that.
+
+    with context():
+        program = before_edge(program)
+        edge = to_edge_transform_and_lower(
+            program, edge_passes(program), [partitioner()], compile_config=compile_config()
+        )
+        after_lowering(edge.exported_program())
+
+    One instance lowers one region, so a step may leave a note for a later one.
+    """
+
+    def context(self) -> AbstractContextManager[Any]:
+        """Holds what the SDK needs while it lowers, and undoes what it does to the process."""
+        return nullcontext()
+
+    def before_edge(self, program: ExportedProgram) -> ExportedProgram:
+        """Runs its export passes on the quantized ATen program, which it may change in place."""
+        return program
+
+    def edge_passes(self, program: ExportedProgram) -> Sequence[Any] | None:
+        """The passes to run before partitioning. `program` is what `before_edge` gave."""
+        return None
+
+    def compile_config(self) -> EdgeCompileConfig | None:
+        """None is ExecuTorch's default, with the verifier off."""
+        return None
+
+    def after_lowering(self, program: ExportedProgram) -> None:
+        """Mends the lowered program in place.
+
+        Each delegate's `original_module` is run as its simulation, so q/dq nodes that the passes
+        folded away must be put back in it. The ends must have the types that the region's had.
+        """
+
+    @classmethod
+    def own_steps(cls) -> frozenset[str]:
+        """The names of those that it overrides."""
+        steps = "context", "before_edge", "edge_passes", "compile_config", "after_lowering"
+        return frozenset(s for s in steps if getattr(cls, s) is not getattr(Lowering, s))
+
+
 class Explaining:
     """Why it turns an op down."""
 
@@ -105,12 +150,16 @@ class Explaining:
 class Running:
     """How the host runs what it compiles, and what that costs on the device."""
 
-    runs_on: ClassVar[Literal["runtime", "reference"] | None] = None
-    """How the host runs a delegate: in ExecuTorch's runtime, through `run`, or not at all."""
+    runs_on: ClassVar[Literal["runtime", "emulator", "reference"] | None] = None
+    """How the host runs a delegate: in ExecuTorch's runtime, natively or over an emulator of the
+    device, or through `run`, or not at all. Only the first is ever timed."""
     runs_its_own_bytes: ClassVar[bool] = True
     """False if `run` needs what `Log.runnable` held."""
     on_cpu: ClassVar[bool] = False
     """Whether it runs on the device's CPU: the plan's figures for that apply, and no transfers."""
+
+    def load_emulator(self) -> None:
+        """Called before the runtime loads a delegate, if `runs_on` is `"emulator"`."""
 
     def run(self, code: DelegateCode, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Runs compiled bytes, if `runs_on` is `"reference"`."""
