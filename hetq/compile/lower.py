@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from executorch.exir import to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch import fx
 from torch.export import ExportedProgram
@@ -15,6 +14,7 @@ from torch.export import ExportedProgram
 from hetq.backends import Backend, DelegateCode, KernelBackend, Log
 from hetq.backends.blame import BackendRaised, OwnFault, backends_turn, described, own_turn
 from hetq.calibrate import observers
+from hetq.compile.flow import delegated
 from hetq.compile.job import Lower
 from hetq.compile.kernels import convert
 from hetq.compile.ports import adopt_grids, integer_name, output_names, with_handoff
@@ -33,7 +33,6 @@ from hetq.jobs.worker import checkpoint
 from hetq.partition.answers import Answer, Cause, Lowered, Rejection, Verdicts
 from hetq.upstream.leaks import forget_graphs
 from hetq.upstream.patching import Misfit
-from hetq.upstream.private_names import unverified
 from hetq.upstream.runtime import has_kernel
 from hetq.upstream.shortcuts import shortcuts
 
@@ -154,12 +153,8 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
                     for module, made in converted.kernels.items()
                 }
             else:
-                manager = to_edge_transform_and_lower(
-                    exported,
-                    partitioner=[_Watched(partitioner, watch)] if partitioner else None,
-                    # The verifier stops at the first op outside core ATen; `kernelless` names all.
-                    compile_config=unverified(),
-                )
+                watched = _Watched(partitioner, watch) if partitioner else None
+                manager = delegated(exported, backend, watched)
             materializer.check_sizes()
     except _Decided:
         return Answer(verdicts), {}
