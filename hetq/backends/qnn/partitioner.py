@@ -56,7 +56,7 @@ class ExplainingPartitioner(qnn_partitioner.QnnPartitioner):
         # The partitioner's own lines have a bar before a bare verdict.
         told = (_NOISE.sub("", line).strip(" .") for line in said if " | " not in line)
         if cause := next(filter(None, told), None):
-            return f"Hexagon turns down {op}: {cause}"
+            return f"Hexagon turns down {op}: {re.sub('^has ', 'a tensor has ', cause)}"
         return f"Hexagon turns down {op} on these {types} tensors, and gives no reason"
 
 

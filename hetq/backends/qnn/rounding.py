@@ -20,10 +20,11 @@ from torch.export import ExportedProgram
 
 from hetq.backends.qnn.editing import after, delegate_calls, rename_outputs, retyped
 from hetq.ir import ops
+from hetq.upstream.torch_names import edge_ops
 
-_QUANTIZE = ops.resolve("edge.quantized_decomposed.quantize_per_tensor.default")
-_DEQUANTIZE = ops.resolve("edge.quantized_decomposed.dequantize_per_tensor.default")
-_CAST = ops.resolve("edge.aten._to_copy.default")
+_QUANTIZE = edge_ops().quantized_decomposed.quantize_per_tensor.default
+_DEQUANTIZE = edge_ops().quantized_decomposed.dequantize_per_tensor.default
+_CAST = edge_ops().aten._to_copy.default
 _GRID = "scale", "zero_point", "quant_min", "quant_max", "dtype"
 
 
