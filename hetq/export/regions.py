@@ -38,7 +38,11 @@ def with_sizes(program: Program) -> Program:
 
 def pt2(program: Program, contents: Contents, *signature: Any) -> bytes:
     """`signature` is as for `Materializer.exported`."""
+    from hetq.compile.flow import name_weights_as_tracing_does
+
     exported = Materializer(program, contents).exported(*signature)
+    if not signature:
+        name_weights_as_tracing_does(exported)
     # A size that depends on the data has a new symbol in this graph, and loading needs its range.
     exported.range_constraints.update(_ranges(exported.graph))
     torch.export.save(exported, file := io.BytesIO())

@@ -11,6 +11,7 @@ from torch import nn
 
 import hetq
 from hetq.backends import registry
+from hetq.backends.qnn import libraries
 from hetq.conformance import check_backend
 
 
@@ -34,7 +35,8 @@ def test_listing_backends_imports_none_of_them():
     able = {i["name"]: (i["quantizes"], i["compiles"], i["runs"]) for i in json.loads(printed)}
     assert able["xnnpack"] == (True, True, True)
     assert able["vulkan"] == (True, True, False)
-    assert able["qnn"] == able["described"] == (True, False, False)
+    assert able["described"] == (True, False, False)
+    assert able["qnn"] == (True, *[libraries.find().folder is not None] * 2)
 
 
 @pytest.mark.extras

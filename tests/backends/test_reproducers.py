@@ -144,7 +144,7 @@ def test_it_runs_what_it_compiles(backend, scheme, tmp_path):
     assert float(run(tmp_path).stdout.split()[-2]) > 25
 
 
-@pytest.mark.parametrize("backend", ["described", "qnn", "vgf"])
+@pytest.mark.parametrize("backend", ["described", "vgf"])
 def test_it_lowers_what_it_cannot_run(backend, tmp_path):
     readme, _ = of_a_sound_backend({"backend": backend}, tmp_path)
     assert "It lowers." in readme

@@ -24,14 +24,14 @@ _DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 
 @dataclass(frozen=True)
 class Ends:
-    inputs: Mapping[str, torch.dtype]
-    """By name."""
+    inputs: Mapping[int, torch.dtype]
+    """By position from the last, since tracing renames inputs and puts constants before them."""
     outputs: Mapping[int, torch.dtype]
     """By position."""
 
     def integer_type(self, node: fx.Node) -> torch.dtype | None:
         if node.op == "placeholder":
-            return self.inputs.get(node.name)
+            return self.inputs.get(_inputs(node.graph).index(node))
         if not any(user.op == "output" for user in node.users):
             return None
         return self.outputs.get(results(node.graph).index(node))
@@ -39,9 +39,8 @@ class Ends:
     def retype(self, program: ExportedProgram) -> None:
         """Gives the lowered program its integer ends, once its delegates' bodies have theirs."""
         calls = delegate_calls(program)
-        changed = [n for n in program.graph.find_nodes(op="placeholder") if n.name in self.inputs]
-        for node in changed:
-            retyped(node, self.inputs[node.name])
+        inputs = _inputs(program.graph)
+        changed = [retyped(inputs[position], dtype) for position, dtype in self.inputs.items()]
         for call, body in calls.items():
             types = [result.meta["val"].dtype for result in results(body.graph)]
             call.meta["val"] = tuple(map(torch.Tensor.to, call.meta["val"], types))
@@ -59,12 +58,12 @@ class Ends:
 def made_float(program: ExportedProgram) -> Ends:
     """Changes the program in place, and returns the ends that were integers."""
     graph, inputs, outputs = program.graph, {}, {}
-    for node in graph.find_nodes(op="placeholder"):
+    for position, node in enumerate(_inputs(graph)):
         readers = list(node.users)
         quantized = readers and all(reader.target == _DEQUANTIZE for reader in readers)
         if quantized and node.name in program.graph_signature.user_inputs:
-            inputs[node.name] = _narrow(node)
-            quantize = after(node, _QUANTIZE, readers[0].args[1:], inputs[node.name])
+            inputs[position] = _narrow(node)
+            quantize = after(node, _QUANTIZE, readers[0].args[1:], inputs[position])
             quantize.meta = readers[0].meta | {"val": quantize.meta["val"]}
             retyped(node, torch.float32)
             for reader in readers:
@@ -79,6 +78,10 @@ def made_float(program: ExportedProgram) -> Ends:
     graph.output_node().args = (tuple(returned),)
     rename_outputs(program)
     return Ends(inputs, outputs)
+
+
+def _inputs(graph: fx.Graph) -> list[fx.Node]:
+    return graph.find_nodes(op="placeholder")[::-1]
 
 
 def _narrow(node: fx.Node) -> torch.dtype:
