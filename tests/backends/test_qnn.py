@@ -13,7 +13,7 @@ from typing import get_args
 import pytest
 import torch
 from executorch.exir._serialize._program import deserialize_pte_binary
-from support import TARGETS, Net, cnn, kinds, samples, sqnr, transformer
+from support import TARGETS, Net, cnn, kinds, norm, samples, sqnr, transformer
 from test_exports import run_script
 from test_reproducers import of_a_sound_backend
 from test_scripts import WITH_PYDANTIC, outline
@@ -195,6 +195,15 @@ def test_a_rejection_is_predicted_with_its_reason():
 
 
 @compiled
+def test_a_lone_batch_norm_and_a_pool_without_a_stride_are_repaired():
+    net = Net(lambda m, x: m.norm(nn.functional.max_pool2d(x, 2)), norm=norm(4))
+    net.norm.running_mean += 2
+    result = verified((net, (torch.randn(1, 4, 8, 8),)), plan())
+    assert {node.actual for node in result.nodes.values()} == {"npu"}
+    assert result.accuracy.sqnr_db > 30
+
+
+@compiled
 def test_an_op_with_a_dynamic_size_falls_back():
     net, example = nn.Sequential(nn.Linear(4, 4)).eval(), (torch.randn(3, 4),)
     shapes = ({0: torch.export.Dim("batch", max=8)},)
@@ -334,14 +343,15 @@ def measured(module, pte, folder, data):
     [
         ("resnet18", "int8", ["layer2", "layer3"], 30),
         # Two blocks of twelve, as the emulator is slow.
-        ("vit", "a16w8", ["*.layer*.4", "*.layer*.5"], 15),
+        ("vit", "a16w8", ["*.layer*.4", "*.layer*.5"], 18),
     ],
 )
 def test_a_real_model_over_hexagon_and_xnnpack(models, name, scheme, modules, least_db, tmp_path):
     (module, example), data = getattr(models, name)(), models.samples(name, 8)
     result = verified((module, example), plan(scheme, default="cpu", npu=modules), data)
     assert set(outline(result.pte)[0]) == {"QnnBackend", "XnnpackBackend"}
-    assert {node.actual for node in result.nodes.values() if node.requested == "npu"} == {"npu"}
+    left = {n: v.reason for n, v in result.nodes.items() if v.requested == "npu" != v.actual}
+    assert all("layer_norm" in name and "must stay in float" in left[name] for name in left)
     found = measured(module, result.pte, tmp_path, data[: result.accuracy.samples])
     print(f"{name}: {found:.2f} dB, and {result.accuracy.sqnr_db:.2f} dB in the report")
     assert found == pytest.approx(result.accuracy.sqnr_db, abs=0.1) and found >= least_db

@@ -88,10 +88,11 @@ class Quantizing:
 class Lowering:
     """The steps of its flow around the partitioner, if it has more than `to_edge` and that.
 
+    partitioner = partitioner()
     with context():
         program = before_edge(program)
         edge = to_edge_transform_and_lower(
-            program, edge_passes(program), [partitioner()], compile_config=compile_config()
+            program, edge_passes(program), [partitioner], compile_config=compile_config()
         )
         after_lowering(edge.exported_program())
 

@@ -11,6 +11,7 @@ from hetq.backends.contract.simulated import SimulatedBackend
 from hetq.backends.qnn import libraries
 
 if TYPE_CHECKING:
+    from torch import fx
     from torch.export import ExportedProgram
 
     from hetq.backends.qnn.ends import Ends
@@ -60,6 +61,11 @@ class _Quantizing(Backend):
             is_linear_per_channel=self.options.per_channel,
         )
         return quantizer
+
+    def rewrite(self, module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
+        from hetq.backends.qnn.repairs import convolve_batch_norms
+
+        return convolve_batch_norms(module)
 
     def explain(self, said: str, op: str) -> str | None:
         return said

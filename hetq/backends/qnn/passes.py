@@ -5,10 +5,12 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from hetq.backends.qnn.ends import Ends, made_float
+from hetq.backends.qnn.repairs import spell_out_strides
 from hetq.upstream import qualcomm
 
 
 def before_edge(program: ExportedProgram) -> tuple[ExportedProgram, Ends]:
+    spell_out_strides(program.graph)
     ends = made_float(program)
     return qualcomm.run_export_passes(program), ends
 
