@@ -31,7 +31,7 @@ def delegated(
 
 
 def name_weights_as_tracing_does(program: ExportedProgram) -> None:
-    """Edge passes may look a weight up in the ATen program, by a name that has been traced since."""
+    """Edge passes may look a weight up in the ATen program, by its name in the traced one."""
     signature = program.graph_signature
     placeholders = program.graph.find_nodes(op="placeholder")
     for node, spec in zip(placeholders, signature.input_specs, strict=True):

@@ -1,4 +1,4 @@
-"""Qualcomm's passes, which ExecuTorch runs only inside a function that makes its own partitioner."""
+"""Qualcomm's passes. The public function that runs them makes a partitioner of its own."""
 
 from collections.abc import Callable
 from typing import Any

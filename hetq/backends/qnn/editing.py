@@ -22,7 +22,9 @@ def delegate_calls(program: ExportedProgram) -> dict[fx.Node, ExportedProgram]:
     }
 
 
-def after(node: fx.Node, op: Any, args: Sequence[Any], dtype: torch.dtype, /, **named: Any) -> fx.Node:
+def after(
+    node: fx.Node, op: Any, args: Sequence[Any], dtype: torch.dtype, /, **named: Any
+) -> fx.Node:
     """A new node, `op(node, *args)`, which has that type and no reader yet."""
     place = node.next
     while place.op == "placeholder":
