@@ -24,7 +24,7 @@ from hetq.upstream.torch_names import edge_ops
 
 _QUANTIZE = edge_ops().quantized_decomposed.quantize_per_tensor.default
 _DEQUANTIZE = edge_ops().quantized_decomposed.dequantize_per_tensor.default
-_CAST = edge_ops().aten._to_copy.default
+_CAST = ops.resolve("edge.aten._to_copy.default")
 _GRID = "scale", "zero_point", "quant_min", "quant_max", "dtype"
 
 
