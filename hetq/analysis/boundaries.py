@@ -65,7 +65,7 @@ def _boundary(
     given, taken = given if made else None, taken if wanted else None
 
     mode = now.plan.boundaries.get(tensor, now.plan.handoff)
-    integers = all(each.region.adapter.kind.passes_integers for each in (source, part))
+    integers = all(each.region.adapter.create().passes_integers for each in (source, part))
     kind: BoundaryKind = "float" if spec.dtype.is_floating_point else "direct"
     dtype = spec.dtype
     if handoff and name in dict(handoff.takes):

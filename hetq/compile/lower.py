@@ -119,7 +119,7 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
                     for module, made in converted.kernels.items()
                 }
             else:
-                manager = lower_watched(exported, partitioner, watch)
+                manager = lower_watched(exported, backend, partitioner, watch)
             materializer.check_sizes()
     except Decided:
         return Answer(verdicts), {}

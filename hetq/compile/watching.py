@@ -6,18 +6,17 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from executorch.exir import to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from torch import fx
 from torch.export import ExportedProgram
 
 from hetq.backends import Backend
+from hetq.compile.flow import delegated
 from hetq.ir import ops
 from hetq.ir.materialize import Materializer
 from hetq.ir.program import Program
 from hetq.ir.tensors import Contents
 from hetq.trees import leaves
-from hetq.upstream.private_names import unverified
 from hetq.upstream.runtime import has_kernel
 
 Watch = Callable[[fx.Graph, Callable[[fx.Node], bool]], None]
@@ -56,13 +55,10 @@ class _Watched(Partitioner):
         return result
 
 
-def lower_watched(exported: ExportedProgram, partitioner: Partitioner | None, watch: Watch) -> Any:
-    return to_edge_transform_and_lower(
-        exported,
-        partitioner=[_Watched(partitioner, watch)] if partitioner else None,
-        # The verifier stops at the first op outside core ATen; `kernelless` names all.
-        compile_config=unverified(),
-    )
+def lower_watched(
+    exported: ExportedProgram, backend: Backend, partitioner: Partitioner | None, watch: Watch
+) -> Any:
+    return delegated(exported, backend, partitioner and _Watched(partitioner, watch))
 
 
 def left_over(program: Program, backend: Backend) -> float:
@@ -80,7 +76,7 @@ def left_over(program: Program, backend: Backend) -> float:
     materializer = Materializer(program, Contents())
     exported = materializer.exported()
     with suppress(Decided, Exception), materializer.for_every_size():
-        lower_watched(exported, backend.partitioner(), count)
+        lower_watched(exported, backend, backend.partitioner(), count)
     return total
 
 

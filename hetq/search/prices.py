@@ -202,7 +202,7 @@ class _Sides:
 
 def _passes_integers(part: Part) -> bool:
     adapter = part.region.adapter
-    return adapter.kind.passes_integers and adapter.scheme in adapter.kind.activations
+    return adapter.create().passes_integers and adapter.scheme in adapter.kind.activations
 
 
 def _size(lowering: Lowering) -> Price:

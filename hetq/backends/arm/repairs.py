@@ -24,7 +24,7 @@ _POOLS = (aten.avg_pool2d.default, aten.adaptive_avg_pool2d.default)
 
 def rewrite(module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
     _linearize(module)
-    return [*_pad_explicitly(module), *_convolve_batch_norms(module)]
+    return [*_pad_explicitly(module), *convolve_batch_norms(module)]
 
 
 def repair(module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
@@ -36,7 +36,7 @@ def is_grouped_deconvolution(node: Any) -> bool:
     return node.target == aten.conv_transpose2d.input and len(node.args) > 6 and node.args[6] > 1
 
 
-def _convolve_batch_norms(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
+def convolve_batch_norms(module: fx.GraphModule) -> Iterator[tuple[fx.Node, str]]:
     """With no convolution to fold into, Arm quantizes the variance and looks up its root.
 
     So give it one that changes nothing. torchao cannot fold into a grouped transposed one.

@@ -57,7 +57,9 @@ def rewritten(
     backend = adapter.create()
     region, gone = constants.folded(region, contents)
     became = {step.origin or "": constants.WHAT for step in gone if step.base not in ops.QDQ}
-    if not backend.takes_float or isinstance(backend, KernelBackend) or not backend.partitioner():
+    # A backend with passes of its own has chosen its forms already.
+    has_passes = isinstance(backend, KernelBackend) or backend.own_steps() - {"after_lowering"}
+    if not backend.takes_float or has_passes or not backend.partitioner():
         return region, became
     recipes = {s.name: found for s in region.steps if (found := _recipe(region, s, adapter))}
     if recipes and sample:

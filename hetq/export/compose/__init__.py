@@ -94,6 +94,8 @@ def _refusals(now: PlacedModel, source: Program) -> Iterator[str]:
     for part in now.partition.parts:
         if issubclass(part.region.adapter.kind, KernelBackend):
             yield f"{part.target} has no partitioner, and its passes would rewrite every region"
+        if part.region.adapter.kind.own_steps() - {"after_lowering"}:
+            yield f"{part.target} has a flow of its own, whose passes would rewrite every region"
         own = type(part.region.adapter.create().quantizer())
         hook = getattr(own, "prepare_obs_or_fq_callback", Quantizer.prepare_obs_or_fq_callback)
         if hook is not Quantizer.prepare_obs_or_fq_callback:
