@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from hetq.backends.arm.repairs import convolve_batch_norms
+from hetq.backends.arm import repairs as arm
 
 aten = torch.ops.aten
 _MAX_POOLS = aten.max_pool2d.default, aten.max_pool2d_with_indices.default
@@ -12,7 +12,7 @@ _MAX_POOLS = aten.max_pool2d.default, aten.max_pool2d_with_indices.default
 def convolve_batch_norms(module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
     """Its builder folds the mean into the bias, and rescales that around its old zero point."""
     what = "it is made a depthwise convolution, as Qualcomm's lowering would clip its bias"
-    return [(node, what) for node, _ in convolve_batch_norms(module)]
+    return [(node, what) for node, _ in arm.convolve_batch_norms(module)]
 
 
 def spell_out_strides(graph: fx.Graph) -> None:
