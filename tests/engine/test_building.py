@@ -191,13 +191,13 @@ def test_a_channels_last_input_keeps_its_layout():
     module, (x,) = cnn()
     x = x.to(memory_format=torch.channels_last)
     with hetq.open(
-        (module.to(memory_format=torch.channels_last), (x,)), plan=plan(float=["b"])
+        (module.to(memory_format=torch.channels_last), (x,)), "example", plan(float=["b"])
     ) as project:
         assert sqnr(module(x), on_runtime(project.verify().pte)(x)[0]) > 30
 
 
 def test_without_data_it_says_so():
-    with hetq.open(cnn(), "example", plan=plan()) as project:
+    with hetq.open(cnn(), plan=plan()) as project:
         assert "example inputs" in kinds(project.lower())["no-data"].message
         project.set_data(samples(cnn()[1]))
         assert "no-data" not in kinds(project.lower())

@@ -144,7 +144,7 @@ def test_auto_writes_a_plan_that_builds_or_else_the_nearest(hetq_in, tmp_path):
     assert status == 1 and "nearest" in printed and "max_pte_bytes" in printed
     assert hetq_in("check model.pt2 --plan found.json --data data.npz")[0] == 1
     assert hetq_in(auto)[0] == 2
-    assert "named twice" in hetq_in("auto model.pt2 --plan two.json --min-sqnr 9 -o two.json")[1]
+    assert "also an input" in hetq_in("auto model.pt2 --plan two.json --min-sqnr 9 -o two.json")[1]
 
 
 def test_cost_and_diff_name_their_clocks(hetq_in, tmp_path):
@@ -173,6 +173,7 @@ def test_cost_and_diff_name_their_clocks(hetq_in, tmp_path):
 def test_no_output_destroys_an_input(hetq_in, tmp_path, line):
     source = "import torch\ndef make(*_): return torch.nn.ReLU(), (torch.ones(2),)"
     (tmp_path / "net.py").write_text(source)
+    (tmp_path / "plan.json").write_text(json.dumps(plan()))
     (tmp_path / "linked.py").hardlink_to(tmp_path / "net.py")
     (tmp_path / "folder").mkdir()
     np.save("folder/0.npy", np.ones((1, 3, 8, 8), np.float32))

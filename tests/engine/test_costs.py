@@ -160,6 +160,6 @@ def test_bad_figures_are_refused(change, message):
 def test_a_cond_is_estimated_by_its_heavier_branch():
     layers = {"a": nn.Linear(32, 32, bias=False), "b": nn.Linear(32, 32, bias=False)}
     module = Net(lambda m, x: torch.cond(x.sum() > 0, m.a, lambda y: m.b(m.a(y)), (x,)), **layers)
-    chosen = plan("float") | {"device": {"cpu": {"gmacs_per_s": 1}}}
+    chosen = plan("plain") | {"device": {"cpu": {"gmacs_per_s": 1}}}
     with opened((module, (torch.randn(4, 32),)), chosen) as project:
         assert project.costs().device.seconds == pytest.approx(2 * 4 * 32 * 32 / 1e9)

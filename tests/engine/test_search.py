@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import threading
 
 import pytest
@@ -96,7 +97,7 @@ def test_the_heat_map_is_what_building_each_block_alone_gives():
     with opened(layered(32, 128, 64, 16), CPU | {"default": "float"}, count=4) as project:
         found = project.sensitivity()
         assert [block.name for block in found.blocks] == [f"layers.{n}.0" for n in range(3)]
-        assert found.sqnr_db["float"] == (200, 200, 200)
+        assert found.sqnr_db["float"] == (math.inf,) * 3
         for block, db in zip(found.blocks, found.sqnr_db["cpu"], strict=True):
             rules = [{"target": "cpu", "nodes": block.nodes}]
             built = project.try_plan(CPU | {"default": "float", "rules": rules})

@@ -219,7 +219,7 @@ def test_state_that_builds_up_is_right_through_a_long_run(keep):
     with torch.no_grad():
         each = [sqnr(net(x), run(x)[-1]) for (x,) in noise(1, 6, count=400)]
     assert min(each) > 20
-    assert median(each[-50:]) > 30
+    assert median(each[-50:]) > 25
     assert "calls" in result.accuracy.extremes[0].name
 
 

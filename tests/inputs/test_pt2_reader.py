@@ -246,7 +246,8 @@ def test_quantized_program_opens_in_a_process_that_lacks_its_ops(tmp_path):
 
     torch.export.save(torch.export.export(Function(quantize), (X,)), tmp_path / "quantized.pt2")
     script = (
-        "import sys; from hetq.inputs import load_model; model = load_model(sys.argv[1]);"
+        "import sys; from hetq.inputs.models.load import load_model;"
+        "model = load_model(sys.argv[1]);"
         "print(model.program.module()(*model.example).dtype,"
         "{'executorch', 'torchao'} & sys.modules.keys())"
     )

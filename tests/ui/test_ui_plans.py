@@ -106,7 +106,7 @@ def test_a_variant_is_compared_and_the_offline_report_keeps_names_as_text(app, c
     assert app.dock.locator("img").count() == 0
 
     script = app.download(app.dock.locator("button", has_text="Script"))
-    assert zipfile.ZipFile(script).namelist() == ["build.py", "build.model.pt2", "build.samples.pt"]
+    assert zipfile.ZipFile(script).namelist() == ["build.py", "build.regions.zip"]
     report = tmp_path / "report.html"
     shutil.copy(app.download(app.dock.locator("button", has_text="HTML report")), report)
     assert str(resource("")) not in report.read_text()
