@@ -20,6 +20,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -78,7 +79,7 @@ def cases() -> Iterator[Case]:
                     with contextlib.suppress(unittest.SkipTest):
                         test(collector, **dict(zip((key for key, _ in marks), values, strict=True)))
                 for number, found in enumerate(collector.found):
-                    yield Case(f"{name}[{number}]", *found)
+                    yield Case(f"{file.name[5:]}.{name[5:]}[{number}]", *found)
 
 
 class _Cut(nn.Module):
@@ -131,9 +132,15 @@ def is_right(program: ExportedProgram, pte: bytes) -> bool:
     return all(map(close, wanted, got))
 
 
-def _right(case: Case, form: tuple[bool, bool], pte: bytes | None) -> bool:
+@cache
+def _by_name() -> dict[str, Case]:
+    """Some of the suite's models cannot be pickled, so the judge makes them again."""
+    return {case.name: case for case in cases()}
+
+
+def _right(name: str, form: tuple[bool, bool], pte: bytes | None) -> bool:
     """Whether this program, or else the stock flow's, is right."""
-    found = exported(case, *form)
+    found = exported(_by_name()[name], *form)
     assert found
     program, shapes = found
     with contextlib.suppress(Exception):
@@ -148,7 +155,7 @@ def outcome(case: Case, form: tuple[bool, bool], judge: Workers) -> tuple[str, s
 
     def right(pte: bytes | None) -> bool:
         with contextlib.suppress(WorkerLost):
-            return bool(judge.submit(import_module("parity")._right, case, form, pte).result())
+            return bool(judge.submit(import_module("parity")._right, case.name, form, pte).result())
         return False
 
     if not (found := exported(case, *form)):
