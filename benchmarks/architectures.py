@@ -2,6 +2,7 @@
 
     uv run python benchmarks/architectures.py [NAME ...] [--plans 3] [--seed 0]
 
+Any factory in models.py can be named.
 Prints a Markdown table. Exits with 1 if any plan ends in a traceback.
 """
 
@@ -16,6 +17,7 @@ import models
 import hetq
 from hetq.graph.model import Graph
 
+PRETRAINED = ["resnet18", "vit", "distilbert", "gpt2", "whisper_encoder"]
 TARGETS: dict[str, dict[str, Any]] = {
     "u85": {"backend": "ethos-u", "options": {"target": "ethos-u85-256"}},
     "u55": {"backend": "ethos-u", "options": {"target": "ethos-u55-128"}},
@@ -55,7 +57,7 @@ def outcome(project: hetq.Project) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[n for n in models.SOURCES if "deep" not in n])
+    parser.add_argument("names", nargs="*", default=PRETRAINED)
     parser.add_argument("--plans", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

@@ -17,7 +17,7 @@ from torch import fx
 from torch._export import utils as export_utils
 from torch._export.passes import replace_view_ops_with_view_copy_ops_pass as view_ops
 from torch.fx.passes.infra.pass_base import PassResult
-from torchao.quantization.pt2e import HistogramObserver
+from torchao.quantization.pt2e import HistogramObserver, qat_utils
 
 from hetq.upstream.patching import wrapped
 
@@ -28,6 +28,14 @@ def _conv_bn(
     """It traces sixteen patterns, none of which can match without a batch norm in training."""
     norms = module.graph.find_nodes(op="call_function", target=torch.ops.aten.batch_norm.default)
     return original(module, *args, **kwargs) if any(node.args[5] for node in norms) else []
+
+
+def _qat_folding(
+    original: Callable[..., Any], module: fx.GraphModule, *args: Any, **kwargs: Any
+) -> Any:
+    """Any batch norm makes it trace dozens of patterns, each of which has a square root."""
+    roots = module.graph.find_nodes(op="call_function", target=torch.ops.aten.sqrt.default)
+    return original(module, *args, **kwargs) if roots else module
 
 
 @lru_cache(maxsize=1)
@@ -91,6 +99,7 @@ def _nothing(original: Callable[..., Any], *arguments: Any) -> None:
 
 def patches() -> Iterator[AbstractContextManager[None]]:
     yield wrapped(xnnpack_quantizer_utils, "_do_annotate_conv_bn", _conv_bn)
+    yield wrapped(qat_utils, "_fold_conv_bn_qat_helper", _qat_folding)
     yield wrapped(HistogramObserver, "_non_linear_param_search", _clip_range)
     yield wrapped(
         _program, "_default_decomposition_table", lambda _: dict(_decompositions(len(sys.modules)))
