@@ -73,7 +73,7 @@ class Compiled(torch.fx.Interpreter):
 def check_against_engine(module, example, chosen, reverse):
     # An SQNR of a few dozen outputs is itself uncertain by a decibel.
     data, program = samples(example, 32), torch.export.export(module, example)
-    with hetq.open(program, data, chosen) as project:
+    with hetq.open(program, data, chosen | {"rewrites": False}) as project:
         engine = project.verify()
     quantizer, partitioners = hetq.compose(program, chosen, data)
     assert isinstance(quantizer, ComposableQuantizer)

@@ -82,7 +82,7 @@ def test_a_one_target_plan_is_the_stock_flow(make, target):
     backend = registry.adapter(Target(**plan()["targets"][target])).create()
     simulated = stock_quantized(module, example, data, backend.quantizer())
     theirs = stock_pte(simulated, example, backend.partitioner())
-    with hetq.open((module, example), data, plan(target)) as project:
+    with hetq.open((module, example), data, plan(target) | {"rewrites": False}) as project:
         result = project.verify()
     run = on_runtime(theirs) if target == "cpu" else lambda *sample: [simulated(*sample)]
     wanted, got = (

@@ -172,7 +172,7 @@ def test_a_kernel_that_refuses_its_input_is_named():
 
 
 def test_what_splits_a_region_is_named_and_each_fallback_has_a_reason():
-    with hetq.open(transformer(), plan=plan()) as project:
+    with hetq.open(transformer(), plan=plan() | {"rewrites": False}) as project:
         result = project.lower()
     assert "layer_norm ×2" in kinds(result)["split-region"].message
     assert "has no native_layer_norm operator" in result.nodes["layer_norm"].reason
