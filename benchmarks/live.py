@@ -1,4 +1,4 @@
-"""Times edits in hetq and in the stock flow, side by side. Prints Markdown tables.
+"""Times edits in hetq and in the stock flow, side by side. Prints a Markdown table.
 
     uv run python benchmarks/live.py [NAME ...] [--repeats 3]
 
@@ -18,7 +18,6 @@ from typing import Any
 import models
 import stock
 import torch
-from executorch.runtime import Runtime
 
 import hetq
 from hetq.jobs.pool import Workers, shared_workers
@@ -60,22 +59,12 @@ def warm_workers() -> Workers:
     return workers
 
 
-def run_times(ptes: list[bytes], sample: tuple[Any, ...]) -> list[float]:
-    """Median seconds of each program, taken in turns so that both meet the same noise."""
-    programs = [Runtime.get().load_program(pte) for pte in ptes]
-    methods = [program.load_method("forward") for program in programs]
-    rounds, end = [], time.perf_counter() + 4
-    while len(rounds) < 11 or time.perf_counter() < end:
-        rounds.append([timed(method.execute, sample)[0] for method in methods])
-    return [median(column) for column in zip(*rounds[1:], strict=True)]
-
-
-def measure(name: str, repeats: int) -> tuple[str, str]:
+def measure(name: str, repeats: int) -> str:
     module, example = getattr(models, name)()
     samples = [tuple(t.contiguous() for t in sample) for sample in models.samples(name, 16)]
     program = torch.export.export(module, example)
     theirs = [timed(stock.edit, copy.deepcopy(program), samples) for _ in range(repeats)]
-    baseline, their_pte = median(t for t, _ in theirs), theirs[-1][1].to_executorch().buffer
+    baseline = median(t for t, _ in theirs)
     del theirs
 
     times: dict[str, list[float]] = {key: [] for key in ("first", "predict", "cut", "cpu", "npu")}
@@ -85,7 +74,7 @@ def measure(name: str, repeats: int) -> tuple[str, str]:
             project.lower()
             times["first"].append(time.perf_counter() - start)
             if repeat == 0:
-                our_pte = edits(project, BLOCKS[name], times)
+                edits(project, BLOCKS[name], times)
         workers.shutdown()
 
     cells = [
@@ -97,14 +86,10 @@ def measure(name: str, repeats: int) -> tuple[str, str]:
     row = f"| {name} | {baseline:.1f} s | {row} |"
     if our_pte is None:
         return row, f"| {name} | | under 10 dB, so not written | | |"
-    their_time, our_time = run_times([their_pte, our_pte], samples[0])
-    return row, (
-        f"| {name} | {their_time * 1000:.2f} ms | {our_time / their_time - 1:+.1%} "
-        f"| {len(their_pte) / 1e6:.1f} MB | {len(our_pte) / len(their_pte) - 1:+.1%} |"
-    )
+    return row
 
 
-def edits(project: hetq.Project, blocks: list[str], times: dict[str, list[float]]) -> bytes | None:
+def edits(project: hetq.Project, blocks: list[str], times: dict[str, list[float]]) -> None:
     """Cuts each block out to float, then moves it to XNNPACK int8, then to Ethos-U85."""
     for block in blocks:
         for target, key in (("float", "cut"), ("cpu2", "cpu"), ("npu", "npu")):
@@ -120,8 +105,6 @@ def edits(project: hetq.Project, blocks: list[str], times: dict[str, list[float]
             times[key].append(time.perf_counter() - start)
         project.edit(PLAN)
 
-    return project.verify().pte
-
 
 SCRATCH = tempfile.TemporaryDirectory()
 
@@ -134,10 +117,5 @@ if __name__ == "__main__":
     stock.edit(torch.export.export(*small), [small[1]])
     print("| Model | Stock | First lowering | Predicted | Cut out | To XNNPACK | To Ethos-U |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    programs = []
     for name in arguments.names:
-        row, program = measure(name, arguments.repeats)
-        print(row, flush=True)
-        programs.append(program)
-    print("\n| Model | Stock run time | hetq | Stock size | hetq |\n|---|--:|--:|--:|--:|")
-    print("\n".join(programs))
+        print(measure(name, arguments.repeats), flush=True)
