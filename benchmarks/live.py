@@ -83,10 +83,7 @@ def measure(name: str, repeats: int) -> str:
     ]
     ratios = [baseline / median(column) for column in times.values()]
     row = " | ".join(f"{cell} ({ratio:,.1f}x)" for cell, ratio in zip(cells, ratios, strict=True))
-    row = f"| {name} | {baseline:.1f} s | {row} |"
-    if our_pte is None:
-        return row, f"| {name} | | under 10 dB, so not written | | |"
-    return row
+    return f"| {name} | {baseline:.1f} s | {row} |"
 
 
 def edits(project: hetq.Project, blocks: list[str], times: dict[str, list[float]]) -> None:

@@ -76,6 +76,15 @@ def test_a_slice_that_shares_a_scale_with_far_larger_ones_is_refused():
     assert "axis 1 of the output, nothing is left of the values at 3:" in result.findings[0].message
 
 
+def test_logits_that_are_near_zero_by_chance_are_not_lost_slices():
+    head = nn.Linear(12, 600)
+    head.weight.data *= 0.005
+    head.bias.data.normal_()
+    net = Net(lambda m, x: m.head(x), head=head)
+    wanted, got = side_by_side(net, verified(net, data := noise(1, 12)), data)
+    assert min(map(sqnr, wanted.T, got.T)) < 3
+
+
 def test_probabilities_that_round_to_zero_are_not_a_lost_slice():
     head = nn.Linear(12, 6)
     head.bias.data[0] = -9

@@ -20,6 +20,9 @@ LOST_DB = 3.0
 _HIDDEN_DB = 20
 """A slice is lost only if its output as a whole is this much better, and so hides it."""
 _FEWEST_IN_A_SLICE = 8
+_FEW_SLICES = 128
+_GAP = 16
+"""In power. Slices of another kind than the rest lie this far under the next."""
 
 
 @dataclass(frozen=True)
@@ -251,6 +254,15 @@ def _lost(slices: Mapping[int, np.ndarray], whole_db: float) -> LostSlices | Non
         had_signal = (values >= _FEWEST_IN_A_SLICE) & (2 * nonzero >= values)
         # Float arithmetic leaves such traces where the exact result is zero.
         had_signal &= signal > 1e-12 * signal.max()
-        if len(lost := np.flatnonzero(had_signal & (signal < bar * noise))):
+        lost = np.flatnonzero(had_signal & (signal < bar * noise))
+        if len(lost) and not _weak_by_chance(signal, lost):
             return LostSlices(axis, tuple(lost[:6].tolist()), len(lost))
     return None
+
+
+def _weak_by_chance(signal: np.ndarray, lost: np.ndarray) -> bool:
+    """Among a thousand logits some are near zero in every sample, and nothing sets them apart."""
+    if len(lost) > max(1, len(signal) / 10):
+        return False
+    stronger = np.sort(signal[signal >= signal[lost].min()])
+    return len(signal) > _FEW_SLICES or not (stronger[1:] > _GAP * stronger[:-1]).any()
