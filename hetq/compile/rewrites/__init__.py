@@ -55,7 +55,7 @@ def rewritten(
 ) -> tuple[Program, dict[str, str]]:
     """With what each of the user's ops became. `sample` gives the region's inputs in one call."""
     backend = adapter.create()
-    region, gone = constants.folded(region, contents)
+    region, gone = constants.folded(region, contents, backend.folds_weights)
     became = {step.origin or "": constants.WHAT for step in gone if step.base not in ops.QDQ}
     # A backend with passes of its own has chosen its forms already.
     has_passes = isinstance(backend, KernelBackend) or backend.own_steps() - {"after_lowering"}

@@ -3,7 +3,7 @@
 add(x, upsample_bicubic2d(table))  ->  add(x, resized_table)
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -20,9 +20,9 @@ _GROWTH = 256 << 10
 """The bytes by which a constant may be larger than the weights that it is made from."""
 
 
-def folded(program: Program, contents: Contents) -> tuple[Program, list[Step]]:
-    """With the steps that are gone."""
-    constant = set(_constant(program))
+def folded(program: Program, contents: Contents, integers: bool) -> tuple[Program, list[Step]]:
+    """With the steps that are gone. Without `integers`, weights keep their quantize steps."""
+    constant = set(_constant(program, ops.DEQUANTIZE if integers else ops.QDQ))
     ends = [
         name
         for name in program.by_name
@@ -47,11 +47,11 @@ def folded(program: Program, contents: Contents) -> tuple[Program, list[Step]]:
     return result, [step for step in part.steps if step.name not in result.by_name]
 
 
-def _constant(program: Program) -> Iterator[str]:
+def _constant(program: Program, kept: Collection[str]) -> Iterator[str]:
     """Integer weights stay integers, and nothing is folded that would grow the program much."""
     held: dict[str, int] = {}
     for step in program.steps:
-        if all(name in held for name in step.reads) and _foldable(step):
+        if step.base not in kept and all(name in held for name in step.reads) and _foldable(step):
             sources: Any = [weight.spec for weight in step.find(Weight)]
             size = program.nbytes(sources) + sum(held[name] for name in step.reads)
             if program.nbytes(step.value) <= size + _GROWTH:
@@ -60,7 +60,7 @@ def _constant(program: Program) -> Iterator[str]:
 
 
 def _foldable(step: Step) -> bool:
-    if step.base in ops.DEQUANTIZE or any(step.find(Program)) or step.value is None:
+    if any(step.find(Program)) or step.value is None:
         return False
     tags = getattr(aten_op(ops.resolve(step.op)), "tags", ())
     return not {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape} & set(tags)
