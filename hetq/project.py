@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
 
+from hetq.analysis.fitting import on_device
 from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify.simulation import simulate
 from hetq.analysis.views import view
@@ -35,6 +36,7 @@ from hetq.plan.rules import with_rules, with_selection
 from hetq.results.costs import Costs
 from hetq.results.proposal import Goal, Proposal, Sensitivity
 from hetq.results.result import Finding, Histogram, NodeError, Preview, Progress, Result
+from hetq.run.command import Command, CommandSource
 
 if TYPE_CHECKING:
     from hetq.export.compose import Composed
@@ -50,17 +52,21 @@ def open(
     eval_data: DataSource | None = None,
     metric: MetricSource | None = None,
     executor: Executor | None = None,
+    run_with: CommandSource | None = None,
 ) -> "Project":
     """Opens a model. Nothing is calibrated or lowered until it is asked for.
 
     `data` calibrates. Without it the example inputs do, which is enough to explore but not to
     build. Accuracy is measured on `eval_data`, or else on `data`, and by your own `metric` too.
-    `executor` runs the jobs, in place of hetq's own worker processes.
+    `executor` runs the jobs, in place of hetq's own worker processes. `run_with` is a command
+    that runs the program on your device, for its accuracy and its costs there.
     """
     chosen = None if plan is None else load_plan(plan)
     scorer = None if metric is None else load_metric(metric)
+    command = None if run_with is None else Command.parse(run_with)
     loaded = model if isinstance(model, Model) else load_model(model)
-    return Project(loaded, data, eval_data, chosen or loaded.plan or STARTER_PLAN, executor, scorer)
+    chosen = chosen or loaded.plan or STARTER_PLAN
+    return Project(loaded, data, eval_data, chosen, executor, scorer, command)
 
 
 def compose(program: ModelSource, plan: PlanSource, data: DataSource | None = None) -> "Composed":
@@ -84,8 +90,10 @@ class Project:
         plan: Plan,
         executor: Executor | None,
         metric: Metric | None = None,
+        command: Command | None = None,
     ) -> None:
         self.name = model.name
+        self._command = command
         self._subject = OpenModel(model, executor, metric)
         self.graph: Graph = describe(self._subject.source.program)
         self._editing = threading.RLock()
@@ -197,6 +205,11 @@ class Project:
             if nodes:
                 self.edit(with_selection(self.plan, self.graph, target, nodes))
 
+    def use_device(self, name: str) -> None:
+        """Replaces the targets with a device's. Each rule goes to the one most like its own."""
+        with self._editing:
+            self.edit(on_device(self.plan, name))
+
     def undo(self) -> bool:
         with self._editing:
             if possible := self.can_undo:
@@ -214,7 +227,7 @@ class Project:
         now = self._now
         if wait:
             now.require_backends()
-            now.workload.engine.probe_for(now.plan, now.requested, self._work(now, None))
+            now.workload.engine.probe_for(now.fitted, now.requested, self._work(now, None))
         return self._predicted(now)
 
     def probe(self, on_done: Callable[[], None] | None = None) -> None:
@@ -222,7 +235,7 @@ class Project:
         now = self._now
         usable = [
             adapter
-            for adapter in registry.adapters(now.plan).values()
+            for adapter in registry.adapters(now.fitted).values()
             if not adapter.kind.missing()
         ]
         now.workload.engine.probe(dict.fromkeys(usable), None, on_done)
@@ -257,7 +270,7 @@ class Project:
         """Lowers, links and runs. The result has the `.pte` if it is `ok`."""
         now = (adviser := self._adviser).now
         work = self._work(now, progress)
-        verified = now.verify(self._confirm(now, work), work)
+        verified = now.verify(self._confirm(now, work), work, command=self._command)
         self._show(now, verified.situation)
         return adviser.vetted(verified.result, work)
 
@@ -265,29 +278,26 @@ class Project:
         """`verify` for another plan. The project keeps its own, and shares the work."""
         other = self._now.with_plan(load_plan(plan))
         work = self._aside(other, progress)
-        return other.verify(other.confirm(work), work).result
+        return other.verify(other.confirm(work), work, command=self._command).result
 
     def costs(
         self,
         plan: PlanSource | None = None,
         *,
         etdump: str | os.PathLike[str] | bytes | None = None,
-        etdump_mhz: float = 1000,
+        etdump_mhz: float | None = None,
         progress: OnProgress = None,
     ) -> Costs:
         """What the plan, or another, costs on this host and on the device.
 
-        `etdump` was recorded on the device from the plan's `.pte`, in ticks of `etdump_mhz`.
+        `etdump` was recorded on the device from the plan's `.pte`, in ticks of `etdump_mhz`: by
+        default the profile's rate, or nanoseconds. Without one, `run_with` is asked for one.
         """
-        from hetq.analysis import cost
+        from hetq.pipeline.costing import costs
 
-        trace = None if etdump is None else cost.Trace.read(etdump, etdump_mhz)
         now = self._now if plan is None else self._now.with_plan(load_plan(plan))
         work = self._work(now, progress) if plan is None else self._aside(now, progress)
-        confirmed = now.confirm(work)
-        if not (result := now.result(confirmed)).ok:
-            raise HetqError(f"The plan gives no program to cost. {result.findings[0].message}")
-        return cost.costs(now.workload.engine, now.link(confirmed, work), work, trace)
+        return costs(now, work, etdump, etdump_mhz, self._command)
 
     def sensitivity(
         self, progress: OnProgress = None, stop: threading.Event | None = None
@@ -315,7 +325,7 @@ class Project:
         return Search(now, Goal.of(options), self._aside(now, progress, stop)).run()
 
     def export(self, kind: str, stem: str = "model") -> dict[str, bytes]:
-        """The files of a `"script"` or an `"etrecord"`, by name. The plan must pass its checks."""
+        """The files of a `"script"`, `"etrecord"` or `"firmware"`, by name. The plan must pass."""
         from hetq.export.built import Built
         from hetq.export.kinds import export
 
@@ -326,9 +336,8 @@ class Project:
             raise HetqError(f"The plan gives no program. {why.message}")
         confirmed = self._confirm(now, work)
         linked = self._show(now, now.link(confirmed, work))
-        return export(
-            kind, Built(now.workload.engine, self._subject.model, confirmed, linked, work), stem
-        )
+        built = Built(now.workload.engine, self._subject.model, confirmed, linked, work, result)
+        return export(kind, built, stem)
 
     def build(self, path: str | os.PathLike[str], progress: OnProgress = None) -> Result:
         """Verifies, and writes the `.pte` only if the result is `ok`."""

@@ -5,13 +5,14 @@ from importlib.util import find_spec
 from typing import Any
 
 from hetq.backends import Backend, Call, Log, ObserverOptions, Scheme, integer_scheme
+from hetq.backends.contract.deploying import Deploying
 
 _SDK = "executorch.backends.apple.coreml"
 _IOS_17 = 8
 """Its value in `coremltools.target`."""
 
 
-class CoreMl(Backend):
+class CoreMl(Backend, Deploying):
     name = "coreml"
     title = "Core ML"
     schemes = {
@@ -23,6 +24,7 @@ class CoreMl(Backend):
     overhead = 300  # its quantizer traces each of its patterns again for every graph
     takes_float = True
     passes_integers = False
+    dynamic_drawback = "Core ML runs such a model on the CPU or the GPU, off the Neural Engine"
     note = "The .pte runs on Apple devices. The simulation leaves out its 16-bit float arithmetic."
 
     @classmethod

@@ -2,8 +2,8 @@
 
 import importlib
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, version
@@ -14,6 +14,8 @@ import xxhash
 from pydantic import ValidationError
 
 from hetq.backends import Backend, Scheme
+from hetq.backends.contract.deploying import deploying
+from hetq.backends.devices import Profile, load_profile
 from hetq.backends.files import import_file, neighbours
 from hetq.errors import InputError, nearest
 from hetq.plan import Plan, Target
@@ -124,12 +126,41 @@ def describe() -> list[BackendInfo]:
 def adapters(plan: Plan) -> dict[str, Adapter]:
     """An adapter for each target. Refuses a backend, scheme or option that does not exist."""
     made = {}
-    for name, target in plan.targets.items():
-        try:
+    for name, target in fitted(plan).targets.items():
+        with _in_plan(f"targets.{name}"):
             made[name] = adapter(target)
-        except InputError as error:
-            raise InputError(f"targets.{name} of the plan: {error}") from None
     return made
+
+
+def fitted(plan: Plan, dynamic: bool = False) -> Plan:
+    """The plan with the options that its device, its other backends and dynamic sizes imply."""
+    profile, targets = profile_of(plan), {}
+    named = {plan.default, *(rule.target for rule in plan.rules)}
+    beside = {target.backend for name, target in plan.targets.items() if name in named}
+    for name, target in plan.targets.items():
+        with _in_plan(f"targets.{name}"):
+            role = deploying(kind_of(target.backend))
+        options = (profile.options(target.backend) if profile else {}) | target.options
+        options = {**role.implied(options, beside, dynamic), **options}
+        targets[name] = target.model_copy(update={"options": options})
+    return plan.model_copy(update={"targets": targets})
+
+
+def profile_of(plan: Plan) -> Profile | None:
+    with _in_plan("device.profile"):
+        return load_profile(plan.device.profile) if plan.device.profile else None
+
+
+@contextmanager
+def _in_plan(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place} of the plan: {error}") from None
+
+
+def kind_of(backend: str) -> type[Backend]:
+    return _load(source_of(backend))
 
 
 def source_of(name: str) -> str:
@@ -153,8 +184,10 @@ def adapter(target: Target) -> Adapter:
         if first["type"] == "extra_forbidden":
             hint = nearest(key, kind.Options.model_fields)
             raise InputError(f"{kind.name} has no option {key!r}. {hint}") from None
-        raise InputError(f"option {key} is {first['input']!r}. {first['msg']}.") from None
-    return Adapter(source, _version(source), options.model_dump_json(), scheme)
+        problem = first["msg"].removeprefix("Value error, ").rstrip(".")
+        raise InputError(f"option {key} is {first['input']!r}. {problem}.") from None
+    named = (xxhash.xxh3_64_hexdigest(f.read_bytes()) for f in deploying(kind).files(options))
+    return Adapter(source, "".join([_version(source), *named]), options.model_dump_json(), scheme)
 
 
 def widened(target: Target) -> Target | None:

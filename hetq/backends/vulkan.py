@@ -1,12 +1,19 @@
 """Vulkan: compute shaders for GPUs."""
 
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from hetq.backends import Backend, Call, Log, Scheme
+from hetq.backends import Backend, BackendOptions, Call, Log, Scheme
+from hetq.backends.contract.deploying import Deploying
 
 
-class Vulkan(Backend):
+class VulkanOptions(BackendOptions):
+    dynamic_shapes: bool = False
+    """Takes only ops that can be resized. Left out, it is on for a model with dynamic sizes."""
+
+
+class Vulkan(Backend, Deploying):
     name = "vulkan"
     title = "Vulkan"
     schemes = {
@@ -17,8 +24,15 @@ class Vulkan(Backend):
         ),
         "none": Scheme("Float"),
     }
+    Options = VulkanOptions
     takes_float = True
     note = "To run the .pte, build ExecuTorch with EXECUTORCH_BUILD_VULKAN, for a Vulkan GPU."
+
+    @classmethod
+    def implied(
+        cls, options: Mapping[str, Any], beside: Collection[str], dynamic: bool
+    ) -> Mapping[str, Any]:
+        return {"dynamic_shapes": True} if dynamic else {}
 
     def quantizer(self) -> Any:
         if self.scheme == "none":
@@ -31,7 +45,9 @@ class Vulkan(Backend):
         return self.recipe().make()
 
     def recipe(self) -> Call:
-        return Call("executorch.backends.vulkan.partitioner.vulkan_partitioner:VulkanPartitioner")
+        module = "executorch.backends.vulkan.partitioner.vulkan_partitioner"
+        settings = ({"require_dynamic_shapes": True},) if self.options.dynamic_shapes else ()
+        return Call(f"{module}:VulkanPartitioner", settings)
 
     def logging_to(self, log: Log) -> AbstractContextManager[None]:
         from hetq.upstream.reasons import of_vulkan

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from hetq.files import check_outputs, write_output
 from hetq.inputs.sources import files_of
 from hetq.plan import Plan, Target, load_plan
 from hetq.results.report import picked, plain
+from hetq.run.command import Command
 
 if TYPE_CHECKING:
     from hetq.project import Project
@@ -43,6 +45,10 @@ EvalData = Annotated[str | None, typer.Option(help="Samples to measure accuracy 
 Metric = Annotated[
     str | None,
     typer.Option(metavar="FILE.py:FUNCTION", help="Your own measure of the model, such as mAP."),
+]
+RunWith = Annotated[
+    str | None,
+    typer.Option(metavar="COMMAND", help="Run the .pte with this, as executor_runner would."),
 ]
 Report = Annotated[Path | None, typer.Option(help="Write the report here, as JSON.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -72,15 +78,18 @@ def ui(
         str | None, typer.Option(help="Serve on this IPv4 address, to those who have the token.")
     ] = None,
     browser: Annotated[bool, typer.Option(help="Open the app in a browser.")] = True,
+    run_with: RunWith = None,
     backend_files: BackendFiles = None,
 ) -> None:
     """Open the app. Without a model, on the demo."""
     if plan:
         registry.adapters(load_plan(plan))
+    if run_with is not None:
+        Command.parse(run_with)
     from hetq.ui.server import serve
 
     where: dict[str, Any] = {"port": port, "host": host, "open_browser": browser}
-    serve(model, data, plan, eval_data=eval_data, metric=metric, **where)
+    serve(model, data, plan, eval_data=eval_data, metric=metric, run_with=run_with, **where)
 
 
 @app.command()
@@ -92,11 +101,13 @@ def build(
     eval_data: EvalData = None,
     metric: Metric = None,
     report: Report = None,
+    run_with: RunWith = None,
     backend_files: BackendFiles = None,
 ) -> None:
     """Lower, link and verify, and write the .pte if it passes."""
     given = data, eval_data, metric
-    with opened(model, plan, given, [output, report], backend_files) as (project, progress):
+    writes = [output, report]
+    with opened(model, plan, given, writes, backend_files, run_with) as (project, progress):
         result = project.build(output, progress)
     _conclude(result, report, f"Wrote {output}" if result.ok else f"Did not write {output}")
 
@@ -109,11 +120,12 @@ def check(
     eval_data: EvalData = None,
     metric: Metric = None,
     report: Report = None,
+    run_with: RunWith = None,
     backend_files: BackendFiles = None,
 ) -> None:
     """Do all that build does, but write no .pte. Exits with 1 if the plan fails."""
     given = data, eval_data, metric
-    with opened(model, plan, given, [report], backend_files) as (project, progress):
+    with opened(model, plan, given, [report], backend_files, run_with) as (project, progress):
         result = project.verify(progress)
     _conclude(result, report, "The plan passes" if result.ok else "The plan fails")
 
@@ -166,7 +178,7 @@ def inspect(model: Model, as_json: Json = False) -> None:
     fields = "name", "module", "op", "inputs", "outputs", "weights", "macs", "source"
     ends = {f"{kind}s": list(show.ends(graph, kind)) for kind in ("input", "output")}
     nodes = [picked(node, *fields) for node in graph.ops]
-    _print_json({"name": project.name, **ends, "modules": list(graph.modules), "nodes": nodes})
+    print_json({"name": project.name, **ends, "modules": list(graph.modules), "nodes": nodes})
 
 
 @app.command()
@@ -184,12 +196,12 @@ def backends(
 
         with show.status(f"Checking {name}"):
             checks = check_backend(name)
-        (_print_json if as_json else show.conformance)(checks)
+        (print_json if as_json else show.conformance)(checks)
         raise typer.Exit(int(any(check.outcome == "failed" for check in checks)))
-    (_print_json if as_json else show.backends)(registry.describe())
+    (print_json if as_json else show.backends)(registry.describe())
 
 
-def _print_json(value: Any) -> None:
+def print_json(value: Any) -> None:
     print(json.dumps(plain(value), indent=2))
 
 
@@ -207,7 +219,12 @@ def _target(text: str) -> Target:
 
 @contextmanager
 def opened(
-    model: str, plan: Plan | Path, given: Given, writes: Sequence[Path | None], reads: Any = ()
+    model: str,
+    plan: Plan | Path,
+    given: Given,
+    writes: Sequence[Path | None],
+    reads: Any = (),
+    run_with: str | None = None,
 ) -> Iterator[tuple[Project, Callable[[Progress], None]]]:
     """The project and a progress bar, once it is sure that no output would destroy an input."""
     registry.adapters(loaded := load_plan(plan))
@@ -215,6 +232,10 @@ def opened(
     named = [each for each in (plan, *(reads or ())) if isinstance(each, Path)]
     named += [Path(name) for name in (data, eval_data) if name]
     named += [file for name in (model, metric) if name for file in files_of(name)]
+    if (profile := loaded.device.profile) and Path(profile).is_file():
+        named.append(Path(profile))
+    if run_with is not None:
+        named += map(Path, filter(os.path.isfile, Command.parse(run_with).words))
     check_outputs(writes, named)
     import hetq
     from hetq.jobs.pool import warm_up
@@ -222,7 +243,9 @@ def opened(
     # The workers import their stack while this process imports its own.
     warm_up()
     with show.status(f"Opening {model}"):
-        project = hetq.open(model, data, loaded, eval_data=eval_data, metric=metric)
+        project = hetq.open(
+            model, data, loaded, eval_data=eval_data, metric=metric, run_with=run_with
+        )
     with project, show.progress() as progress:
         check_outputs(writes, project.sources)
         yield project, progress

@@ -16,6 +16,7 @@ from hetq.cli.commands import (
     Model,
     PlanFile,
     Report,
+    RunWith,
     app,
     opened,
     write_report,
@@ -33,14 +34,17 @@ def cost(
         Path | None, typer.Option(help="An ETDump that the device recorded from this plan's .pte.")
     ] = None,
     etdump_mhz: Annotated[
-        float, typer.Option(help="The rate of its ticks. 1000 is nanoseconds.")
-    ] = 1000,
+        float | None,
+        typer.Option(help="The rate of its ticks. By default the device's, or 1000: nanoseconds."),
+    ] = None,
+    run_with: RunWith = None,
     report: Report = None,
     backend_files: BackendFiles = None,
 ) -> None:
     """Show what each region and boundary costs, on this host and on the device."""
     reads = [etdump, *(backend_files or ())]
-    with opened(model, plan, (data, None, None), [report], reads) as (project, progress):
+    given = data, None, None
+    with opened(model, plan, given, [report], reads, run_with) as (project, progress):
         costs = project.costs(etdump=etdump, etdump_mhz=etdump_mhz, progress=progress)
         result = project.lower()
     show_costs.costs(costs)
@@ -63,7 +67,9 @@ def auto(
         float | None, typer.Option(help="The floor, in the units of --metric.")
     ] = None,
     max_size: Annotated[int | None, typer.Option(help="Of the .pte, in bytes.")] = None,
-    max_sram: Annotated[int | None, typer.Option(help="Of any one delegate, in bytes.")] = None,
+    max_sram: Annotated[
+        int | None, typer.Option(help="Of all that lies in SRAM, in bytes.")
+    ] = None,
     max_delegates: Annotated[int | None, typer.Option(help="In the whole program.")] = None,
     keep_rules: Annotated[
         bool, typer.Option(help="Leave the ops that your own rules place where they are.")

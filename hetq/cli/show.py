@@ -14,7 +14,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
-from hetq.results.accuracy import EVIDENCE, Accuracy
+from hetq.results.accuracy import Accuracy
+from hetq.results.needs import MEMORIES, Needs
+from hetq.results.wording import count
 
 if TYPE_CHECKING:
     from hetq.backends.registry import BackendInfo
@@ -105,12 +107,23 @@ def summary(result: results.Result, everything: bool) -> None:
         out.print("Boundaries: " + ", ".join(f"{n} {kind}" for kind, n in kinds.items()))
     if result.accuracy:
         _accuracy(result.accuracy)
+    if result.needs:
+        _needs(result.needs)
+
+
+def _needs(needs: Needs) -> None:
+    operators = f" ({count(len(needs.operators), 'operator')})" if needs.operators else ""
+    out.print(f"Needs: {needs.linked}{operators}. {needs.verdict}", soft_wrap=True)
+    sizes = ((needs.bytes_in(memory), words) for memory, words in MEMORIES.items())
+    held = ", ".join(f"{filesize.decimal(size)} of {words}" for size, words in sizes if size)
+    more = f", and what {', '.join(needs.uncounted)} will allocate" if needs.uncounted else ""
+    out.print(f"Memory: {held}{more}", soft_wrap=True)
 
 
 def _accuracy(accuracy: Accuracy) -> None:
     data = "held-out" if accuracy.held_out else "calibration"
     title = "SQNR" if accuracy.outputs_db else "Accuracy"
-    line = f"{title}: {accuracy.headline}, {EVIDENCE[accuracy.measured_on]}"
+    line = f"{title}: {accuracy.headline}, {accuracy.source}"
     out.print(f"{line} ({data} samples: {accuracy.samples})", soft_wrap=True)
     for name, summary in accuracy.details[:_MOST_DETAILS]:
         out.print(f"  {name}: {summary}", soft_wrap=True)

@@ -35,7 +35,12 @@ def costs(found: Costs) -> None:
         ]
 
     compiled = any(span.estimate for span in found.spans)
-    numbers = ("Ops", "This host", "Device", *(("Cycles", "SRAM", "Flash") if compiled else ()))
+    numbers = (
+        "Ops",
+        "This host",
+        "Device",
+        *(("Cycles", "SRAM", "Other memory") if compiled else ()),
+    )
     table = show.table("Region", "Target", *numbers, numbers=numbers)
     for number, spans in found.regions.items():
         targets = ", ".join(dict.fromkeys(s.target for s in spans if s.kind != "conversion"))

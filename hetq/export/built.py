@@ -6,6 +6,7 @@ from hetq.analysis.placed import PlacedModel
 from hetq.compile.engine import Engine
 from hetq.inputs.values import Model
 from hetq.jobs.job import Work
+from hetq.results.result import Result
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,4 @@ class Built:
     confirmed: PlacedModel
     linked: PlacedModel
     work: Work
+    result: Result

@@ -3,9 +3,10 @@
 from hetq.errors import InputError, nearest
 from hetq.export.built import Built
 from hetq.export.etrecord import etrecord
+from hetq.export.firmware import firmware
 from hetq.export.script import script
 
-_MAKERS = {"script": script, "etrecord": etrecord}
+_MAKERS = {"script": script, "etrecord": etrecord, "firmware": firmware}
 
 
 def export(kind: str, built: Built, stem: str) -> dict[str, bytes]:

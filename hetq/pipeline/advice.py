@@ -8,7 +8,7 @@ from hetq.backends import registry
 from hetq.jobs.job import Work
 from hetq.pipeline.build import Build
 from hetq.plan import Plan
-from hetq.results.result import Finding, Fix, Result
+from hetq.results.result import NOT_ON_DEVICE, Finding, Fix, Result
 
 _MOST_FINDINGS = 32
 """Each fix costs a prediction. Later findings get theirs as the worse ones are mended."""
@@ -49,6 +49,8 @@ class Adviser:
         if mends_a_cut:
             self._probe(fixed, moves, work)
         after = fixed.result(fixed.predict())
+        if _stranded(after) - _stranded(before):
+            return False
         if mends_a_cut:
             # Each such fix lowers this measure, so no chain of them comes back to its start.
             return _disorder(after) < _disorder(before)
@@ -61,7 +63,7 @@ class Adviser:
 
     def _probe(self, fixed: Build, moves: Mapping[str, str], work: Work) -> None:
         """An op that has not been probed would count as taken."""
-        engine, adapters = fixed.workload.engine, registry.adapters(fixed.plan)
+        engine, adapters = fixed.workload.engine, registry.adapters(fixed.fitted)
         for target in set(moves.values()):
             units = [n for n, t in moves.items() if t == target and n in engine.model.reads]
             engine.probe({adapters[target]: units}, work)
@@ -69,6 +71,11 @@ class Adviser:
 
 def without_fixes(result: Result) -> Result:
     return replace(result, findings=tuple(replace(each, fixes=()) for each in result.findings))
+
+
+def _stranded(result: Result) -> set[str]:
+    """The ops on targets that the device does not have."""
+    return {name for each in result.findings if each.kind == NOT_ON_DEVICE for name in each.nodes}
 
 
 def _fallbacks(result: Result) -> int:

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from hetq.analysis import findings
 from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify import limits
 from hetq.analysis.verify.verifier import Verification, Verifier
 from hetq.backends import registry
-from hetq.errors import InputError, Superseded
+from hetq.errors import InputError, Superseded, nearest
 from hetq.graph.model import Graph
 from hetq.jobs.job import Work
 from hetq.link.relower import hand_off
@@ -16,7 +17,9 @@ from hetq.partition.settle import Partition
 from hetq.pipeline.model import ModelWithData
 from hetq.plan import Plan
 from hetq.plan.rules import requested_targets
+from hetq.results.needs import Needs
 from hetq.results.result import Finding, Preview, Result, State
+from hetq.run.command import Command
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,11 @@ class Build:
     def with_plan(self, plan: Plan) -> "Build":
         return Build.of(self.graph, plan, self.workload)
 
+    @cached_property
+    def fitted(self) -> Plan:
+        """The plan that is compiled: the user's, with the options that are implied."""
+        return registry.fitted(self.plan, bool(self.workload.engine.model.input_symbols))
+
     def require_backends(self) -> None:
         adapters = registry.adapters(self.plan)
         for name in sorted({self.plan.default, *self.requested.values()}):
@@ -48,17 +56,17 @@ class Build:
                 raise InputError(f"The target {name} needs {missing}.")
 
     def preview(self, nodes: Collection[str]) -> dict[str, Preview]:
-        engine, adapters = self.workload.engine, registry.adapters(self.plan)
+        engine, adapters = self.workload.engine, registry.adapters(self.fitted)
         return {name: engine.preview(adapter, nodes) for name, adapter in adapters.items()}
 
     def predict(self) -> PlacedModel:
-        partition, real = self.workload.engine.predict(self.plan, self.requested)
+        partition, real = self.workload.engine.predict(self.fitted, self.requested)
         return self._situation(partition, "confirmed" if real else "predicted")
 
     def confirm(self, work: Work) -> PlacedModel:
         self.require_backends()
         self.workload.require_samples()
-        partition = self.workload.engine.confirm(self.plan, self.requested, work)
+        partition = self.workload.engine.confirm(self.fitted, self.requested, work)
         if not work.current():
             raise Superseded
         for part in partition.parts:
@@ -71,7 +79,13 @@ class Build:
         partition, handoffs = hand_off(self.workload.engine, self.plan, confirmed.partition, work)
         return replace(confirmed, partition=partition, state="verified", linked=handoffs)
 
-    def verify(self, confirmed: PlacedModel, work: Work, explain: bool = True) -> Verified:
+    def verify(
+        self,
+        confirmed: PlacedModel,
+        work: Work,
+        explain: bool = True,
+        command: Command | None = None,
+    ) -> Verified:
         workload = self.workload
         if workload.engine.forget_mended(work):
             confirmed = self.confirm(work)
@@ -79,25 +93,28 @@ class Build:
             return Verified(result, confirmed)
         linked = self.link(confirmed, work)
         verifier = Verifier(workload.engine, confirmed, linked, workload.evaluation, work)
-        if (found := verifier.verify(explain)).moved:
-            return self.verify(self.confirm(work), work, explain)
+        if (found := verifier.verify(explain, command)).moved:
+            return self.verify(self.confirm(work), work, explain, command)
         if not work.current():
             raise Superseded
-        result = self.result(linked, [*found.findings, *limits.unmet(linked, found)])
+        result = self.result(linked, [*found.findings, *limits.unmet(linked, found)], found.needs)
         size = len(found.pte) if found.pte and result.deployable else None
         pte = found.pte if result.ok and not result.withheld else None
         result = replace(result, accuracy=found.accuracy, pte_bytes=size, pte=pte)
         return Verified(result, linked, found)
 
-    def result(self, situation: PlacedModel, more: Iterable[Finding] = ()) -> Result:
+    def result(
+        self, situation: PlacedModel, more: Iterable[Finding] = (), needs: Needs | None = None
+    ) -> Result:
         return Result(
             self.plan,
             situation.state,
             situation.placements,
             situation.delegates,
             situation.boundaries,
-            findings.find(situation, [*more, *self.workload.findings(situation)]),
+            findings.find(situation, [*more, *self.workload.findings(situation)], needs),
             situation.quantized_io,
+            needs=needs,
         )
 
     def _situation(self, partition: Partition, state: State) -> PlacedModel:
@@ -121,4 +138,20 @@ class Build:
 def validated(plan: Plan, graph: Graph) -> Mapping[str, str]:
     """The target that the plan asks for, for each op. Refuses a plan that cannot apply."""
     registry.adapters(plan)
+    _check_feedback(plan, graph)
     return requested_targets(plan, graph)
+
+
+def _check_feedback(plan: Plan, graph: Graph) -> None:
+    nodes = graph.nodes.values() if plan.feedback else ()
+    inputs = {node.name: node.outputs for node in nodes if node.kind == "input"}
+    outputs = {node.name.rstrip("_"): node.outputs for node in nodes if node.kind == "output"}
+    for name, position in plan.feedback.items():
+        place = f"feedback.{name} of the plan"
+        if name not in inputs:
+            raise InputError(f"{place}: the model has no such input. {nearest(name, inputs)}")
+        given = outputs.get(f"output_{position}") or (not position and outputs.get("output"))
+        if not given:
+            raise InputError(f"{place}: the model has no output {position}. They count from 0.")
+        if [(t.shape, t.dtype) for t in given] != [(t.shape, t.dtype) for t in inputs[name]]:
+            raise InputError(f"{place}: output {position} has another shape or type than {name}.")

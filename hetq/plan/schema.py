@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
@@ -53,8 +53,10 @@ class Transfers(_Strict):
 
 
 class Device(_Strict):
-    """What the device's CPU and transfers cost. What is left out is unknown."""
+    """Which device it is, and what its CPU and transfers cost. What is left out is unknown."""
 
+    profile: str | None = Field(default=None, min_length=1)
+    """A name that `hetq devices` lists, or the path of a `.json` profile."""
     cpu: Speed | None = None
     cpu_times_host: float | None = Field(default=None, gt=0)
     """In place of `cpu`: it takes this many times as long as one core of this host."""
@@ -117,7 +119,9 @@ class Require(_Strict):
     max_delegates: int | None = Field(default=None, ge=0)
     max_pte_bytes: int | None = Field(default=None, gt=0)
     max_sram_bytes: int | None = Field(default=None, gt=0)
-    """For any one delegate whose compiler estimates it."""
+    """Of all that must lie in SRAM: arena, scratch and cache, and the `.pte` if it is there."""
+    max_ram_bytes: int | None = Field(default=None, gt=0)
+    """The same for SRAM and DRAM together."""
     no_fallback: tuple[str, ...] = ()
     """Targets that must run the whole of every op that is placed on them."""
 
@@ -138,6 +142,8 @@ class Plan(_Strict):
     """The hand-off of single tensors, by the ATen node that makes each."""
     quantized_io: bool = False
     """Whether the program itself takes and returns integers, where its first and last ops do."""
+    feedback: dict[str, Annotated[int, Field(ge=0)]] = {}
+    """By input, the position of the output that a caller feeds back into it. They share a grid."""
     device: Device = Device()
     require: Require = Require()
     pins: dict[str, str] = {}

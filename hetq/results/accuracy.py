@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from hetq.results.report import picked, plain
 
-Evidence = Literal["runtime", "reference", "simulated"]
+Evidence = Literal["command", "runtime", "reference", "simulated"]
 """Where a figure came from, most trustworthy first."""
 EVIDENCE: Mapping[Evidence, str] = {
+    "command": "measured by your command",
     "runtime": "measured on the ExecuTorch runtime",
     "reference": "measured with a reference model",
     "simulated": "simulated",
@@ -113,6 +114,14 @@ class Accuracy:
     top1: float | None = None
     float_top1: float | None = None
     metric: MetricValue | None = None
+    command: str | None = None
+    """The name of the user's command, if that ran the program."""
+
+    @property
+    def source(self) -> str:
+        """Such as "measured on the ExecuTorch runtime"."""
+        by_command = f"measured by the command {self.command}"
+        return by_command if self.command else EVIDENCE[self.measured_on]
 
     @property
     def outputs_db(self) -> tuple[float, ...]:

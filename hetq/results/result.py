@@ -7,6 +7,7 @@ from typing import Any, Literal
 from hetq.graph.model import QParams
 from hetq.plan import Plan
 from hetq.results.accuracy import Accuracy
+from hetq.results.needs import Memory, Needs
 from hetq.results.report import picked, plain
 
 State = Literal["predicted", "confirmed", "verified"]
@@ -14,6 +15,9 @@ Severity = Literal["error", "warning", "info"]
 BoundaryKind = Literal["float", "direct", "requantize"]
 NOT_DEPLOYABLE = "not-deployable"
 """The kind of the finding that a target is only simulated."""
+NOT_ON_DEVICE = "not-on-device"
+"""The kind of the finding that the plan's device lacks a target or a kernel."""
+
 UNCALIBRATED = "no-data"
 """The kind of the finding that ranges were fixed from the example inputs, for want of data."""
 
@@ -65,6 +69,19 @@ class Rescale:
 
 
 @dataclass(frozen=True, slots=True)
+class Footprint:
+    """What one delegate holds on the device, and in which memory."""
+
+    weight_bytes: int
+    """A part of the delegate's own bytes."""
+    weight_memory: Memory
+    scratch_bytes: int
+    scratch_memory: Memory
+    cache_bytes: int = 0
+    """Of SRAM, where the scratch is elsewhere."""
+
+
+@dataclass(frozen=True, slots=True)
 class Estimate:
     """What a backend's compiler expects one delegate to need on the device."""
 
@@ -75,6 +92,13 @@ class Estimate:
     sram_bytes: int | None = None
     flash_bytes: int | None = None
     """Of flash or DRAM: all memory but SRAM."""
+    mhz: float | None = None
+    """The clock that `seconds` assumes."""
+    footprint: Footprint | None = None
+
+    @property
+    def source(self) -> str:
+        return f"estimated by {self.by}" + (f" at {self.mhz:g} MHz" if self.mhz else "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,6 +217,8 @@ class Result:
     """The program, once it is verified and only if it is `ok`."""
     pte_bytes: int | None = None
     """The linked program's size, even if it fails a check."""
+    needs: Needs | None = None
+    """What a runtime must link and reserve, once a deployable program has been emitted."""
 
     @property
     def ok(self) -> bool:
@@ -241,6 +267,7 @@ class Result:
                 for each in self.findings
             ],
             "pte_bytes": self.pte_bytes,
+            "needs": self.needs and self.needs.to_dict(),
         }
         return plain(report)
 
@@ -256,6 +283,7 @@ class Progress:
         "narrowing",
         "linking",
         "verifying",
+        "running",
         "timing",
         "surveying",
         "quantizing",

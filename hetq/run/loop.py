@@ -25,7 +25,7 @@ def in_floats(model: FloatModel, run: Run, ends: Mapping[str, QParams]) -> Run:
     """Converts at those of the program's ends that are integers."""
     takes = [ends.get(name) for name in model.inputs]
     gives = [ends.get(getattr(output, "name", "")) for output in model.outputs]
-    return lambda sample: list(map(_dequantized, run(list(map(quantized, sample, takes))), gives))
+    return lambda sample: list(map(dequantized, run(list(map(quantized, sample, takes))), gives))
 
 
 def quantized(value: Any, grid: QParams | None) -> Any:
@@ -35,7 +35,7 @@ def quantized(value: Any, grid: QParams | None) -> Any:
     return integers.clamp(grid.qmin, grid.qmax).to(getattr(torch, grid.dtype))
 
 
-def _dequantized(value: Any, grid: QParams | None) -> Any:
+def dequantized(value: Any, grid: QParams | None) -> Any:
     return value if grid is None else (value.float() - grid.zero_points[0]) * grid.scales[0]
 
 

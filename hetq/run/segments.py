@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hetq.backends.contract.deploying import Deploying
 from hetq.backends.registry import Adapter
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
@@ -38,20 +39,35 @@ class _Unrounded(Interpreter):
         return super().call(step, args, kwargs)
 
 
+def half_arithmetic(adapters: Mapping[str, Adapter]) -> dict[str, type[Interpreter]]:
+    """For those of the delegates that a core with native 16-bit floats computes differently."""
+    backends = {adapter: adapter.create() for adapter in set(adapters.values())}
+    ways = {
+        a: each.half_arithmetic() for a, each in backends.items() if isinstance(each, Deploying)
+    }
+    return {call: way for call, adapter in adapters.items() if (way := ways.get(adapter))}
+
+
 class Segmented(Interpreter):
     """Runs each delegate by itself, on the runtime or on its backend's reference model.
 
     While `checking`, it compares each with a simulation of its own quantization. With
-    `portable_too`, the steps between delegates run on the runtime as well, and not in torch.
+    `portable_too`, the steps between delegates run on the runtime as well, and not in torch. With
+    `native_fp16`, a delegate's outputs are those of a core that sums in 16-bit floats.
     """
 
     def __init__(
-        self, contents: Contents, adapters: Mapping[str, Adapter], portable_too: bool
+        self,
+        contents: Contents,
+        adapters: Mapping[str, Adapter],
+        portable_too: bool,
+        native_fp16: bool = False,
     ) -> None:
         super().__init__(contents)
         self.checking = True
         self._adapters = adapters
         self._portable_too = portable_too
+        self._native = half_arithmetic(adapters) if native_fp16 else {}
         self._segments: list[tuple[Program, Run]] = []
         self._faults: dict[tuple[str, int], Power] = defaultdict(Power)
         self._expected: dict[tuple[str, int], float] = defaultdict(float)
@@ -62,9 +78,12 @@ class Segmented(Interpreter):
         for segment, run in self._segments:
             checkpoint()
             given = [values[name] for name in segment.inputs]
-            outputs = run(given)
+            native = self._native.get(segment.steps[0].name)
+            outputs = run(given) if self.checking or not native else ()
             if self.checking and segment.steps[0].op == DELEGATE:
                 self._check(segment, given, outputs)
+            if native:
+                outputs = native(self.contents).run(segment, given)
             values.update(zip(segment.returned, outputs, strict=True))
         outputs = map_leaves(program.outputs, Weight, lambda weight: self.contents[weight.key])
         return map_leaves(outputs, Ref, lambda ref: values[ref.name])

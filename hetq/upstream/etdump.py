@@ -48,13 +48,27 @@ def runs(etdump: bytes) -> list[list[Instruction]]:
                 Instruction(
                     number := event["instruction_id"],
                     None if event["name"] == "DELEGATE_CALL" else kernels.get(number, ""),
-                    event["end_time"] - event["start_time"],
+                    event.get("end_time", 0) - event.get("start_time", 0),
                 )
                 for event in events
                 if event.get("name") in ("DELEGATE_CALL", "OPERATOR_CALL")
             ]
         )
-    return [run for run in found if run]
+    return [_checked(run) for run in found if run]
+
+
+def _checked(run: list[Instruction]) -> list[Instruction]:
+    if any(each.ticks < 0 for each in run):
+        raise InputError(
+            "In the ETDump a call ends before it starts, so the device's counter wrapped, as a "
+            "32-bit one does within seconds. Reset it before the run, or record fewer inferences."
+        )
+    if not any(each.ticks for each in run):
+        raise InputError(
+            "Every call in the ETDump takes 0 ticks, so the runtime has no clock. On a Cortex-M "
+            "that means a core without a PMU: give the runtime a timer in et_pal_current_ticks."
+        )
+    return run
 
 
 def use_one_thread() -> None:

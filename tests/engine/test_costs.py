@@ -52,7 +52,7 @@ def test_velas_figures_are_kept_for_each_delegate_and_never_added_to_the_hosts()
     small, large = (span for span in costs.spans if span.estimate)
     assert 0 < small.estimate.cycles < large.estimate.cycles
     assert all(s.estimate.sram_bytes > 0 and s.estimate.flash_bytes > 0 for s in (small, large))
-    assert small.host is None and small.device.source == "estimated by Vela"
+    assert small.host is None and small.device.source == "estimated by Vela at 1000 MHz"
     assert costs.device.seconds == small.estimate.seconds + large.estimate.seconds
     assert not costs.device.complete and not costs.host.complete
     assert costs.host.sources == ("measured on this host",)

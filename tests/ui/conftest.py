@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 from tiny import save_all
-from ui_driver import HETQ, PLUGIN, App, Server
+from ui_driver import HETQ, PLUGIN, THREE_WAY, App, Server
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +22,7 @@ def chromium():
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    command = [*HETQ, "ui", "--backend-file", PLUGIN, "--no-browser", "--port"]
+    command = [*HETQ, "ui", "--plan", THREE_WAY, "--backend-file", PLUGIN, "--no-browser", "--port"]
     with Server(command, tmp_path_factory.mktemp("server")) as running:
         yield running
 
@@ -36,7 +36,7 @@ def shared_app(chromium, server):
 
 @pytest.fixture
 def app(shared_app):
-    """The demo on its own plan, with all groups open and nothing selected."""
+    """The demo on its three-way plan, with all groups open and nothing selected."""
     shared_app.reset()
     yield shared_app
     assert shared_app.take_problems() == []

@@ -8,7 +8,7 @@ import pytest
 import torch
 from playwright.sync_api import expect
 from typer.testing import CliRunner
-from ui_driver import HETQ, PATIENCE_MS, App, Server
+from ui_driver import HETQ, PATIENCE_MS, THREE_WAY, App, Server
 
 import hetq
 from hetq.cli import commands
@@ -69,7 +69,7 @@ def test_two_tabs_stay_in_step_and_a_changed_plan_file_is_not_overwritten(app, c
     expect(other.target("npu_a")).to_contain_text("0 ops")
     other.press("Control+z")
     expect(app.dock.locator("textarea")).to_have_value(
-        resource("assets/demo/digits/plan.json").read_text()
+        resource("assets/demo/digits/variants/three-way.json").read_text()
     )
     other.page.close()
 
@@ -84,7 +84,7 @@ def test_two_tabs_stay_in_step_and_a_changed_plan_file_is_not_overwritten(app, c
     app.button("Use the file's plan").click()
     app.settle()
     assert app.plan()["handoff"] == "float"
-    app.open(plan="")
+    app.open(plan=THREE_WAY)
 
 
 def test_a_variant_is_compared_and_the_offline_report_keeps_names_as_text(app, chromium, tmp_path):

@@ -130,7 +130,7 @@ def test_starting_over_drops_the_edits_until_it_is_undone(app):
 
 def test_a_model_data_and_a_plan_can_be_uploaded(app):
     app.press("o")
-    files = {"model": "model.pt2", "data": "calibration.npz", "plan": "plan.json"}
+    files = {"model": "model.pt2", "data": "calibration.npz", "plan": "variants/three-way.json"}
     for field, name in files.items():
         upload = app.dialog.locator(f"[data-upload={field}]")
         upload.set_input_files(resource(f"assets/demo/digits/{name}"))

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 HETQ = [str(Path(sys.executable).with_name("hetq"))]
 PLUGIN = str(Path(__file__).with_name("brittle_backend.py"))
+THREE_WAY = str(Path(__file__).parents[2] / "assets/demo/digits/variants/three-way.json")
 PATIENCE_MS = 180_000
 expect.set_options(timeout=30_000)
 
@@ -87,7 +88,7 @@ class App:
         self.press("Escape")
         self.go("Explorer")
         if self.button("digits").count() == 0:
-            self.open(model="demo:digits", data="", eval_data="", plan="")
+            self.open(model="demo:digits", data="", eval_data="", plan=THREE_WAY)
             self.button("digits").wait_for()
         self.page.locator("[data-target]").first.wait_for()
         while self.button("Undo").is_enabled():

@@ -6,18 +6,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hetq.analysis.cost.spans import Pricing
+from hetq.analysis.cost.spans import ON_THE_DEVICE, Pricing
 from hetq.analysis.placed import PlacedModel
+from hetq.backends import registry
 from hetq.compile.engine import Engine
 from hetq.errors import InputError
 from hetq.jobs.job import Work
 from hetq.link.program import link
 from hetq.link.splice import step_name
 from hetq.partition.settle import Part
+from hetq.plan import Plan
 from hetq.results.costs import Costs, Span
 from hetq.run.timing import ReadETDump, TimeOnHost, Times
 
-_MOST_BYTES = 64_000_000
+MOST_BYTES = 64_000_000
+_NANOSECONDS = 1000.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Trace:
 
     etdump: bytes
     mhz: float
+    source: str = ON_THE_DEVICE
 
     @staticmethod
     def read(source: str | os.PathLike[str] | bytes, mhz: float) -> "Trace":
@@ -33,27 +37,45 @@ class Trace:
             raise InputError(f"The ETDump's clock cannot run at {mhz} MHz.")
         try:
             size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
-            if size > _MOST_BYTES:
+            if size > MOST_BYTES:
                 raise InputError("The ETDump is over 64 MB. Record fewer runs, and no tensors.")
             return Trace(source if isinstance(source, bytes) else Path(source).read_bytes(), mhz)
         except OSError as error:
             raise InputError(f"Cannot read {source!s}: {error.strerror}.") from None
 
 
+def clock(plan: Plan, mhz: float | None) -> tuple[float, tuple[str, ...]]:
+    """The rate of an ETDump's ticks: as given, or the device's. With a note if it is assumed."""
+    if mhz is not None or not (profile := registry.profile_of(plan)):
+        return _NANOSECONDS if mhz is None else mhz, ()
+    if (rate := profile.etdump_mhz) is None:
+        raise InputError(
+            f"The profile of {profile.title} has no etdump_mhz. Add it, or give the ETDump's clock."
+        )
+    note = f"The ETDump's ticks count at {rate:g} MHz, as the profile of {profile.title} says."
+    return rate, () if rate == _NANOSECONDS else (note,)
+
+
 def costs(engine: Engine, linked: PlacedModel, work: Work, trace: Trace | None = None) -> Costs:
     parts = linked.partition.parts
     traced = _traced(engine, linked, trace, work) if trace else None
-    return priced(linked, time_on_host(engine, parts, work), traced)
+    source = trace.source if trace else ON_THE_DEVICE
+    return priced(linked, time_on_host(engine, parts, work), traced, source)
 
 
 def priced(
-    linked: PlacedModel, host: Sequence[Times], traced: Sequence[Times] | None = None
+    linked: PlacedModel,
+    host: Sequence[Times],
+    traced: Sequence[Times] | None = None,
+    source: str = ON_THE_DEVICE,
 ) -> Costs:
     model, plan = linked.model, linked.plan
     spans = tuple(
         span
         for n, part in enumerate(linked.partition.parts)
-        for span in Pricing(model, plan, part, n, host[n], traced[n] if traced else None).spans()
+        for span in Pricing(
+            model, plan, part, n, host[n], traced[n] if traced else None, source
+        ).spans()
     )
     return Costs(spans, tuple(unknowns(spans)))
 

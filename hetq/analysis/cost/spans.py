@@ -16,6 +16,7 @@ from hetq.results.costs import Figure, Span, SpanKind
 from hetq.results.result import Load
 from hetq.run.timing import Times
 
+ON_THE_DEVICE = "measured on the device"
 _FROM_PLAN = "estimated from the plan's figures"
 
 
@@ -40,6 +41,7 @@ class Pricing:
     number: int
     host: Times
     traced: Times | None = None
+    traced_by: str = ON_THE_DEVICE
 
     def spans(self) -> Iterator[Span]:
         lowered = self.part.answer.lowered
@@ -79,7 +81,7 @@ class Pricing:
         expected = None
         if not speed_of(self.plan, target, on_cpu=False):
             if estimate:
-                expected = Figure(estimate.seconds, f"estimated by {estimate.by}")
+                expected = Figure(estimate.seconds, estimate.source)
             elif (seconds := self.part.region.adapter.create().cost(loads)) is not None:
                 expected = Figure(seconds, f"estimated by {self.part.region.adapter.kind.title}")
         cpu = self.part.region.adapter.kind.on_cpu
@@ -114,7 +116,7 @@ class Pricing:
         seconds = self.host.get(step.name)
         host = None if seconds is None else Figure(seconds, "measured on this host")
         if self.traced is not None:
-            return host, Figure(self.traced[step.name], "measured on the device")
+            return host, Figure(self.traced[step.name], self.traced_by)
         if any(load.op == "while_loop" for load in loads):
             return host, None  # the data decides how often its body runs
         if expected:

@@ -3,12 +3,23 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from hetq.analysis.findings import cuts, deployability, fallbacks, leftovers, rescales, sizes
+from hetq.analysis.findings import (
+    cuts,
+    deployability,
+    devices,
+    fallbacks,
+    feedback,
+    leftovers,
+    rescales,
+    sizes,
+)
 from hetq.analysis.placed import PlacedModel
+from hetq.results.needs import Needs
 from hetq.results.result import Finding
 
 _FINDERS = (
     deployability.not_deployable,
+    devices.lacking_targets,
     sizes.unbounded,
     fallbacks.turned_down,
     fallbacks.partly_delegated,
@@ -21,13 +32,18 @@ _FINDERS = (
     cuts.split_regions,
     cuts.mismatched_qparams,
     rescales.lossy,
+    devices.dynamic_drawbacks,
+    feedback.unshared_grids,
 )
 _ORDER = {"error": 0, "warning": 1, "info": 2}
 
 
-def find(now: PlacedModel, more: Iterable[Finding] = ()) -> tuple[Finding, ...]:
+def find(
+    now: PlacedModel, more: Iterable[Finding] = (), needs: Needs | None = None
+) -> tuple[Finding, ...]:
     """Worst first, each with its source line."""
     found = [*more, *(finding for finder in _FINDERS for finding in finder(now))]
+    found += devices.unmet_needs(now, needs) if needs else ()
     found.sort(key=lambda finding: _ORDER[finding.severity])
     return tuple(
         replace(finding, source=now.graph.nodes[finding.nodes[0]].source)

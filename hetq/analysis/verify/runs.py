@@ -1,13 +1,15 @@
 """The jobs that emit a linked program and run it beside the float model."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from hetq.analysis.verify.tally import Tally, compared
 from hetq.backends.blame import described
+from hetq.backends.contract.deploying import Deploying
+from hetq.backends.registry import Adapter
 from hetq.calibrate.samples import Samples
 from hetq.graph.model import QParams
 from hetq.ir.interpret import Interpreter, Watcher
@@ -15,6 +17,7 @@ from hetq.ir.program import Step, Weight
 from hetq.ir.roles import roles
 from hetq.ir.stored import Calls, StoredModel, float_values
 from hetq.jobs.job import Job, WorkerLost
+from hetq.link.manifest import Manifest, manifest
 from hetq.link.program import Linked
 from hetq.run.loop import Run, in_floats, on_runtime
 from hetq.run.segments import Segmented
@@ -49,13 +52,26 @@ def _failed(error: Exception, call: int | None = None) -> Tally:
 
 
 @dataclass(frozen=True)
+class Emitted:
+    pte: bytes
+    manifest: Manifest
+
+
+@dataclass(frozen=True)
 class Emit(_OnProgram):
-    def __call__(self) -> bytes | Tally:
-        from hetq.link.emit import emit
+    converter: Adapter | None = None
+    """The backend whose own kernels run the q/dq steps outside the delegates."""
+
+    def __call__(self) -> Emitted | Tally:
+        from hetq.link.emit import executorch_program
 
         program, model = self.linked.program, self.linked.stored.model
         try:
-            return emit(program, self.linked.contents(), model.state, model.writes, model.trees)
+            if self.converter and isinstance(backend := self.converter.create(), Deploying):
+                program = replace(program, steps=tuple(map(backend.conversion, program.steps)))
+            contents = self.linked.contents()
+            made = executorch_program(program, contents, model.state, model.writes, model.trees)
+            return Emitted(made.buffer, manifest(made.executorch_program))
         except Exception as error:
             return _failed(error)
 
@@ -76,11 +92,13 @@ class RunAndCompare(_OnProgram):
     checked: Collection[int] = ()
     """The calls in which each delegate is compared with its simulation."""
     portable_too: bool = True
+    native_fp16: bool = False
     pte: bytes | None = field(default=None, repr=False)
 
     def __call__(self) -> Tally:
         linked, samples, model = self.linked, self.samples, self.linked.stored.model
-        segmented = Segmented(contents := linked.contents(), linked.adapters, self.portable_too)
+        contents = linked.contents()
+        segmented = Segmented(contents, linked.adapters, self.portable_too, self.native_fp16)
         run: Run = (
             on_runtime(model, self.pte) if self.pte else Calls(model, linked.program, segmented)
         )

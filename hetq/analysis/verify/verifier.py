@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from hetq.analysis import fixes
+from hetq.analysis import fitting, fixes
+from hetq.analysis.needs import needs_of, used_adapters
 from hetq.analysis.placed import PlacedModel
+from hetq.analysis.verify.by_command import OnDevice
 from hetq.analysis.verify.floors import Shortfall, shortfalls
-from hetq.analysis.verify.runs import CHECKED_SAMPLES, Emit, FirstNaN, RunAndCompare, Trial
+from hetq.analysis.verify.runs import CHECKED_SAMPLES, Emit, Emitted, FirstNaN, RunAndCompare, Trial
 from hetq.analysis.verify.simulation import simulate
 from hetq.analysis.verify.tally import Evaluation, Tally
+from hetq.backends import registry
 from hetq.compile.engine import Engine
 from hetq.ir import ops
 from hetq.ir.program import Program
@@ -21,13 +24,19 @@ from hetq.partition.answers import Rejection
 from hetq.partition.bisect import narrow
 from hetq.partition.settle import Part
 from hetq.results.accuracy import Accuracy, decibels
+from hetq.results.needs import Needs
 from hetq.results.result import Finding, NodeError
 from hetq.results.wording import naming
+from hetq.run.command import Command, CommandFailed
 from hetq.run.runners import runner_of, weakest
+from hetq.run.segments import half_arithmetic
 
 _REFERENCE_MACS = 4e9
 """A reference model is far slower than the runtime, so it gets only this much work."""
 _REFERENCE_REPEATS = 64
+
+_ALIKE_DB = 6
+"""How far under hetq's own figure the user's command may come without remark."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,7 @@ class Verification:
     tally: Tally
     moved: bool = False
     """Whether a delegate failed, and its ops are now rejected. The plan must be confirmed again."""
+    needs: Needs | None = None
 
 
 class Verifier:
@@ -50,16 +60,67 @@ class Verifier:
         self._now, self._linked = now, linked
         self._adapters = [linked.partition.parts[call[0]].region.adapter for call in linked.calls]
         self._runner = weakest(self._adapters)
+        profile = registry.profile_of(now.plan)
+        by_unit = {
+            u: a for a, call in zip(self._adapters, linked.calls, strict=True) for u in call[2]
+        }
+        self._halves = half_arithmetic(by_unit) if not profile or profile.native_fp16 else {}
+        """The units that the device computes in 16-bit floats, and so not as this host does."""
         self._checked = [*range(min(CHECKED_SAMPLES, data.samples.count))]
         if not engine.model.state:
             self._checked += data.samples.one_of_each
 
-    def verify(self, explain: bool = True) -> Verification:
-        """Without `explain`, a loss of accuracy is not traced to its ops."""
-        pte, tally = self._run()
-        if tally.error:
+    def verify(self, explain: bool = True, command: Command | None = None) -> Verification:
+        """Without `explain`, a loss of accuracy is not traced to its ops.
+
+        With a `command`, accuracy is that of its outputs, once the program has run here.
+        """
+        emitted, tally = self._run()
+        if tally.error or not emitted:
             return self._will_not_run(tally)
-        accuracy = self._data.accuracy(self._engine.model, tally, self._runner.evidence)
+        evidence = "simulated" if self._halves else self._runner.evidence
+        accuracy = self._data.accuracy(self._engine.model, tally, evidence)
+        pte, needs = emitted.pte, None
+        if all(adapter.kind.deployable for adapter in self._adapters):
+            needs = needs_of(self._linked, emitted.manifest, len(pte))
+        if command and needs:
+            device = OnDevice(command, self._engine, pte, needs, self._work)
+            return replace(self._by_command(device, accuracy, tally, explain), needs=needs)
+        found = self._judged(pte, accuracy, tally, explain)
+        return replace(found, findings=(*found.findings, *self._half_sums()), needs=needs)
+
+    def _by_command(
+        self, device: OnDevice, expected: Accuracy, here: Tally, explain: bool
+    ) -> Verification:
+        try:
+            tally = replace(device.tally(self._data), miscompiled=here.miscompiled)
+        except CommandFailed as error:
+            failure = Finding("error", "command-failed", (), error.message, detail=error.output)
+            return Verification(device.pte, None, (failure,), here)
+        accuracy = self._data.accuracy(self._engine.model, tally, "command")
+        accuracy = replace(accuracy, command=device.command.name)
+        # Where only the device loses the accuracy, no simulation can name the op.
+        apart = accuracy.closeness_db < min(expected.closeness_db, 90) - _ALIKE_DB
+        found = self._judged(device.pte, accuracy, tally, explain and not apart)
+        if not apart:
+            return found
+        message = (
+            f"The command {accuracy.command} gives {accuracy.headline}, where hetq's own run gives "
+            f"{expected.headline} ({expected.source}). The device computes it differently, or the "
+            "command does not pass the files on as they are."
+        )
+        differs = Finding("warning", "device-differs", (), message)
+        return replace(found, findings=(*found.findings, differs))
+
+    def _half_sums(self) -> Iterator[Finding]:
+        if nodes := tuple(self._halves):
+            message = (
+                "An Arm core sums 16-bit floats in 16 bits, which loses more than x86 does. The "
+                f"accuracy is simulated with such sums in {naming(self._now.graph, nodes)}."
+            )
+            yield Finding("info", "fp16-sums", nodes, message)
+
+    def _judged(self, pte: bytes, accuracy: Accuracy, tally: Tally, explain: bool) -> Verification:
         short = shortfalls(accuracy, self._now.plan.require)
         # A NaN also sets a delegate apart from its simulation, and is the better explanation.
         if findings := [self._not_finite(s, accuracy) for s in short if s.kind == "not-finite"]:
@@ -76,7 +137,7 @@ class Verifier:
             self._now.graph.nodes[unit].macs + 1
             for adapter, call in zip(self._adapters, self._linked.calls, strict=True)
             for unit in call[2]
-            if runner_of(adapter).slow
+            if runner_of(adapter).slow or unit in self._halves
         )
         if not slow:
             return calls
@@ -86,7 +147,7 @@ class Verifier:
             return calls[: min(most, samples.count + _REFERENCE_REPEATS)]
         return calls[: min(most, samples.count)] + samples.one_of_each
 
-    def _run(self) -> tuple[bytes | None, Tally]:
+    def _run(self) -> tuple[Emitted | None, Tally]:
         data, ends, checked, calls = self._data, self._linked.ends, self._checked, self._calls()
         linked = link(self._engine, self._linked.partition.parts, ends)
 
@@ -98,18 +159,27 @@ class Verifier:
         size = len(calls) if self._engine.model.state else -(-len(calls) // 2)
         chunks = [calls[start : start + size] for start in range(0, len(calls), size)]
         run, whole = self._engine.jobs.run, self._runner.whole
+        halves = bool(self._halves)
         if whole:
             first = [job(checked, checked=checked, portable_too=False)]
         else:
-            first = [job(chunk, checked=checked) for chunk in chunks]
-        pte, *tallies = run([Emit(linked), *first], self._work, "linking" if whole else "verifying")
-        if isinstance(pte, Tally):
-            return None, pte
+            first = [job(chunk, checked=checked, native_fp16=halves) for chunk in chunks]
+        # This host's runtime has no microcontroller's kernels.
+        cpu = None if whole else fitting.microcontroller(self._now.plan, used_adapters(self._now))
+        stage = "linking" if whole else "verifying"
+        emitted, *tallies = run([Emit(linked, cpu), *first], self._work, stage)
+        if isinstance(emitted, Tally):
+            return None, emitted
         if whole:
             bare = replace(linked, program=Program({}, (), ()), extra=())
-            ran = run([job(chunk, bare, pte=pte) for chunk in chunks], self._work, "verifying")
+            ran = run(
+                [job(chunk, bare, pte=emitted.pte) for chunk in chunks], self._work, "verifying"
+            )
+            if halves and not any(tally.error for tally in ran):
+                simulated = [job(chunk, portable_too=False, native_fp16=True) for chunk in chunks]
+                ran = run(simulated, self._work, "verifying")
             tallies = [replace(tallies[0], calls={}, slices={}), *ran]
-        return pte, Tally.sum(tallies)
+        return emitted, Tally.sum(tallies)
 
     def _fail(self, part: Part, runs: Sequence[tuple[str, ...]], calls: list[int]) -> list[bool]:
         """Whether each run of the part's units, lowered by itself, fails or is miscompiled."""

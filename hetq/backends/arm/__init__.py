@@ -19,7 +19,7 @@ SDK = "executorch.backends.arm"
 class ArmBackend(Backend):
     schemes = {"int8": integer_scheme("int8"), "a16w8": integer_scheme("int16")}
     packages: ClassVar[Sequence[str]] = ("tosa-tools",)
-    Options = StaticOptions
+    Options: ClassVar[type[StaticOptions]] = StaticOptions
     runs_on = "reference"
     takes_any_grid = True
     quantizes_bodies = True

@@ -7,9 +7,12 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
 
 from hetq.backends import Call, KernelBackend, ObserverOptions, Scheme
+from hetq.backends.contract.deploying import Deploying
 
 if TYPE_CHECKING:
     from torch import fx
+
+    from hetq.ir.program import Step
 
 
 class CortexMOptions(ObserverOptions):
@@ -28,7 +31,7 @@ class CortexMOptions(ObserverOptions):
     """The core. It decides the kernels' scratch buffers, so the .pte is for that core alone."""
 
 
-class CortexM(KernelBackend):
+class CortexM(KernelBackend, Deploying):
     name = "cortex-m"
     title = "Arm Cortex-M"
     schemes = {
@@ -44,6 +47,7 @@ class CortexM(KernelBackend):
     library = "hetq.upstream.arm.cortex_m"
     runs_on = "reference"
     on_cpu = True
+    bare_metal = True
     takes_moves_alone = False
     note = (
         "The .pte needs a runtime with ExecuTorch's Cortex-M kernels, which this host's lacks. "
@@ -78,6 +82,11 @@ class CortexM(KernelBackend):
         )
         settings = {"target_config": core, "use_explicit_layout": True}
         return Call(f"{sdk}.passes:CortexMPassManager", kwargs=settings)
+
+    def conversion(self, step: Step) -> Step:
+        from hetq.backends.cortex_m.conversions import with_own_kernel
+
+        return with_own_kernel(step)
 
     def why_not(self, node: fx.Node) -> str | None:
         from hetq.backends.cortex_m.support import why_not

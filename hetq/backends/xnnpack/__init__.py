@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from hetq.backends import Backend, Call, Log, Scheme, StaticOptions, integer_scheme
+from hetq.backends.contract.deploying import Deploying
 
 if TYPE_CHECKING:
     from torch import fx
+
+    from hetq.ir.interpret import Interpreter
 
 
 class XnnpackOptions(StaticOptions):
@@ -21,7 +24,7 @@ class XnnpackOptions(StaticOptions):
     """How many weights share a scale in the int4-grouped scheme."""
 
 
-class Xnnpack(Backend):
+class Xnnpack(Backend, Deploying):
     name = "xnnpack"
     title = "XNNPACK"
     schemes = {
@@ -73,6 +76,13 @@ class Xnnpack(Backend):
                 return HalfPrecision()
             return GroupedWeights(self.options.group_size).set_global(config)
         return xnnpack.XNNPACKQuantizer().set_global(config)
+
+    def half_arithmetic(self) -> type[Interpreter] | None:
+        if self.scheme != "fp16":
+            return None
+        from hetq.backends.xnnpack.half import HalfSums
+
+        return HalfSums
 
     def partitioner(self) -> Any:
         return self.recipe().make()

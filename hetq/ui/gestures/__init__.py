@@ -1,10 +1,20 @@
 """What each gesture means. The browser sends `{"do": name, ...arguments}`."""
 
-from hetq.ui.gestures import costing, looking, opening, placing, planning, selecting, targets
+from hetq.ui.gestures import (
+    costing,
+    devices,
+    looking,
+    opening,
+    placing,
+    planning,
+    selecting,
+    targets,
+)
 from hetq.ui.gestures.registry import perform
 
 __all__ = [
     "costing",
+    "devices",
     "looking",
     "opening",
     "perform",

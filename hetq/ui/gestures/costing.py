@@ -22,11 +22,10 @@ def save_device(tab: Tab, fields: dict[str, str]) -> None:
         )
     free = "shared" in fields
     transfers = Transfers() if free else typed_figures(Transfers, fields, "transfers:")
-    device = Device(
-        cpu=cpu, cpu_times_host=times.cpu_times_host if times else None, transfers=transfers
-    )
+    figures = {"cpu": cpu, "cpu_times_host": times and times.cpu_times_host, "transfers": transfers}
     tab.studio.edit(
-        "Change the device's figures", lambda p: p.model_copy(update={"device": device})
+        "Change the device's figures",
+        lambda p: p.model_copy(update={"device": p.device.model_copy(update=figures)}),
     )
     tab.drafts.drop("device")
 
@@ -35,7 +34,7 @@ def save_device(tab: Tab, fields: dict[str, str]) -> None:
 def load_etdump(tab: Tab, fields: dict[str, str]) -> None:
     if not (path := typed_path(fields["etdump"])):
         raise InputError("Give the path of an ETDump, or upload one.")
-    mhz = typed_numbers(fields, "clock:").get("mhz", 1000)
+    mhz = typed_numbers(fields, "clock:").get("mhz")
     tab.trace, tab.overlay_name = Trace(tab.program, path, mhz), "device_time"
 
 

@@ -15,6 +15,8 @@ from hetq.ui.session.tab import Tab
 if TYPE_CHECKING:
     from hetq.project import Project
 
+Download = Literal["pte", "script.zip", "etrecord", "firmware.zip"]
+
 
 @gesture
 def hover(tab: Tab, target: str | None) -> None:
@@ -56,12 +58,12 @@ def redo(tab: Tab) -> None:
 
 
 @gesture
-def build(tab: Tab, download: Literal["pte", "script.zip", "etrecord"] = "pte") -> None:
+def build(tab: Tab, download: Download = "pte") -> None:
     tab.awaited = tab.now.revision, download
 
 
 @gesture
-def build_on_example(tab: Tab, download: Literal["pte", "script.zip", "etrecord"]) -> None:
+def build_on_example(tab: Tab, download: Download) -> None:
     eval_data = tab.now.sources.eval_data
     tab.studio.act("Calibrate on the example inputs", lambda p: p.set_data(EXAMPLE, eval_data))
     tab.dialog, tab.awaited = None, (tab.studio.now.revision, download)

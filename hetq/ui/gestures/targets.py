@@ -29,6 +29,7 @@ class OptionField:
     value: str
     default: str
     choices: tuple[str, ...]
+    suggestions: tuple[str, ...]
 
 
 @gesture
@@ -144,6 +145,7 @@ def _target_form(editing: str | None, name: str, target: Target, default: bool) 
                 value=_write(target.options.get(key)),
                 default=_write(schema.get("default")),
                 choices=tuple(map(_write, choices)),
+                suggestions=tuple(map(_write, schema.get("examples", ()))),
             )
         )
     fields = {"editing": editing, "name": name, "target": target, "default": default}

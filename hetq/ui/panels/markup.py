@@ -6,6 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
+from hetq.results.needs import MEMORIES, USES
 from hetq.ui import text
 from hetq.ui.panels.keys import GROWTHS, SHORTCUTS
 from hetq.ui.panels.labels import FIGURES
@@ -25,6 +26,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals.update(do=_do, text=text, FIGURES=FIGURES, GROWTHS=GROWTHS, SHORTCUTS=SHORTCUTS)
+_TEMPLATES.globals.update(MEMORIES=MEMORIES, USES=USES)
 _TEMPLATES.filters["source_in"] = lambda name, graph: graph.nodes[name].source
 
 

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Set
 from typing import Any
 
-from hetq.backends.registry import adapters
+from hetq.analysis.fitting import lacks
+from hetq.backends.registry import adapters, profile_of
 from hetq.errors import InputError
+from hetq.plan import Plan
 from hetq.results.comparison import compare
 from hetq.ui.canvas.overlays import OVERLAYS, Facts
 from hetq.ui.canvas.pane import Pane
@@ -83,7 +85,7 @@ def main_tables(tab: Tab) -> Tables:
         return tables
     html["tray"] = render(
         "tray",
-        simulated={n for n, a in adapters(now.plan).items() if not a.kind.deployable},
+        **_standing(now.plan),
         colours=now.colours(),
         counts=tab.totals.targets,
         total=len(now.graph.ops),
@@ -103,6 +105,21 @@ def dock_tables(tab: Tab) -> Tables:
     if tab.now.sketch and tab.page != "explorer":
         return {"dock": {"dock": render("loading", part="dock")}}
     return {"dock": {"dock": PANELS[tab.page](tab) if tab.now.model else ""}}
+
+
+def _standing(plan: Plan) -> dict[str, Any]:
+    """The plan's device, and the targets that can give it no program."""
+    try:
+        profile, made = profile_of(plan), adapters(plan)
+    except InputError as error:  # a file that the plan names has changed since it was applied
+        return {"profile": None, "simulated": (), "lacking": {}, "trouble": str(error)}
+    lacking = [lack for name, a in made.items() if profile for lack in lacks(profile, {name: a})]
+    return {
+        "profile": profile,
+        "simulated": {name for name, each in made.items() if not each.kind.deployable},
+        "lacking": {lack.target: lack.why for lack in lacking},
+        "trouble": None,
+    }
 
 
 def _awaited(tab: Tab) -> bool:

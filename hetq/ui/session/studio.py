@@ -22,7 +22,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from hetq.errors import HetqError, Superseded
 from hetq.inputs.pt2.sketch import sketch_model
-from hetq.plan import Plan, PlanSource
+from hetq.inputs.sources import demo_folder
+from hetq.plan import Plan, PlanSource, load_plan
 from hetq.results.result import Progress, Result
 from hetq.saving import Keeper, Saved, Sources
 from hetq.ui.canvas.colours import numbered
@@ -68,10 +69,13 @@ class _Attempt:
 class Studio:
     """Edits are predicted at once, in the caller's thread. All else runs in the background.
 
-    `metric` goes with the model of `sources`.
+    `metric` goes with the model of `sources`, and `run_with` with every model. Both are code, so
+    only whoever starts the app can give them.
     """
 
-    def __init__(self, sources: Sources, metric: str | None = None) -> None:
+    def __init__(
+        self, sources: Sources, metric: str | None = None, run_with: str | None = None
+    ) -> None:
         self.now = Snapshot(sources)
         self.trusted = {sources.model}
         """The models that may run code: named on the command line, or confirmed in the page."""
@@ -79,6 +83,7 @@ class Studio:
         self.searcher = Searcher(self._update, explain)
         self.stamps = Stamps()
         self._metrics = {sources.absolute().model: metric}
+        self._run_with = run_with
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._repredicting = threading.Lock()
@@ -143,6 +148,7 @@ class Studio:
                 sources.plan,
                 eval_data=sources.eval_data,
                 metric=metric,
+                run_with=self._run_with,
             )
             retired = self._take_over(attempt, project)
         except Exception as error:
@@ -192,6 +198,7 @@ class Studio:
             if earlier.keeper and earlier.keeper.problem:
                 self._unsaved[earlier.keeper.file] = earlier.keeper.contents()
             unsaved = self._unsaved.pop(keeper.file, None)
+            keeper.variants = _shipped_variants(attempt.sources)
             keeper.resume(afresh=attempt.afresh, recall_data=not attempt.again, unsaved=unsaved)
             opened = Snapshot(attempt.sources, project, keeper, opening=attempt)
             self._attempt, self.stamps = None, attempt.stamps
@@ -355,6 +362,13 @@ class Studio:
             self._changed.notify_all()
             for listener in tuple(self.listeners):
                 listener()
+
+
+def _shipped_variants(sources: Sources) -> dict[str, Plan]:
+    """A demo's other plans, where it is opened on its own one."""
+    kind, _, name = sources.model.partition(":")
+    files = demo_folder(name).glob("variants/*.json") if kind == "demo" and not sources.plan else ()
+    return {file.stem: load_plan(file) for file in sorted(files)}
 
 
 def _saved(now: Snapshot) -> Snapshot:

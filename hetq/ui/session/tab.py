@@ -6,6 +6,9 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, Literal
 
+from hetq.backends import devices
+from hetq.backends.devices import Profile
+from hetq.backends.registry import STARTER_PLAN
 from hetq.graph.model import Node, Stage
 from hetq.plan import Plan
 from hetq.plan.rules import requested_targets
@@ -43,7 +46,8 @@ class Trace:
 
     program: object
     path: str
-    mhz: float
+    mhz: float | None
+    """None leaves it to the device's profile."""
 
 
 @dataclass(frozen=True)
@@ -157,6 +161,12 @@ class Tab:
         return self._totals
 
     @property
+    def offered_devices(self) -> Mapping[str, Profile]:
+        """All that are known, until a model that came without a plan has been given one."""
+        untouched = self.now.project and not self.read_only and self.now.plan == STARTER_PLAN
+        return devices.known() if untouched else {}
+
+    @property
     def variant(self) -> Plan | None:
         return self.now.kept.variants.get(self.compared) if self.compared else None
 
@@ -216,7 +226,7 @@ class Tab:
         kinds = {n: t.model_copy(update={"speed": None}) for n, t in plan.targets.items()}
         asked = [kinds[target] for target in requested_targets(plan, self.now.graph).values()]
         rest = plan.model_dump(exclude={"targets", "default", "rules", "pins", "device", "require"})
-        return self.now.subject, asked, kinds[plan.default], rest
+        return self.now.subject, asked, kinds[plan.default], rest, plan.device.profile
 
     @property
     def costs_key(self) -> Hashable:
@@ -341,6 +351,9 @@ class Tab:
             return
         elif now.result.pte:
             self.effect("download", url=f"/hetq/download/{download}")
+            if needs := now.result.needs:
+                words = f"The program needs {needs.linked}. {needs.verdict}"
+                self.say(words, "plain" if needs.devices else "warning")
         elif now.result.ok and (why := now.result.withheld):
             fields = {"why": why, "download": download, "needs_data": why.kind == UNCALIBRATED}
             self.dialog = Dialog("withheld", fields)

@@ -1,0 +1,111 @@
+"""What a linked program needs of a device, and which devices have it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from hetq.analysis import fitting
+from hetq.analysis.placed import PlacedModel
+from hetq.backends import devices
+from hetq.backends.devices import Profile
+from hetq.backends.registry import Adapter
+from hetq.link.manifest import Manifest
+from hetq.results.needs import CORE, MEMORIES, Holding, Memory, Needs, Port
+
+
+def used_adapters(now: PlacedModel) -> dict[str, Adapter]:
+    """By target, those that have ops."""
+    return {part.target: part.region.adapter for part in now.partition.parts}
+
+
+def needs_of(now: PlacedModel, declared: Manifest, pte_bytes: int) -> Needs:
+    silent = (
+        now.partition.parts[number].target
+        for number, _, _, code in now.calls
+        if code and not code.kernels and not (code.estimate and code.estimate.footprint)
+    )
+    needs = Needs(
+        declared.backends,
+        declared.kernels,
+        tuple(each for each in _holdings(now, declared, pte_bytes) if each.nbytes),
+        tuple(dict.fromkeys(silent)),
+        *_ports(now, declared),
+        devices=(),
+    )
+    own = now.plan.device.profile
+    profiles = ({own: devices.load_profile(own)} if own else {}) | devices.known()
+    adapters = used_adapters(now)
+    fit = (
+        name
+        for name, profile in profiles.items()
+        if not any(fitting.lacks(profile, adapters))
+        and not missing_operators(profile, needs)
+        and not any(overflows(profile, needs))
+    )
+    return replace(needs, devices=tuple(fit))
+
+
+def missing_operators(profile: Profile, needs: Needs) -> dict[str, str]:
+    """Each with its library."""
+    return {
+        name: library
+        for library, names in needs.kernels.items()
+        for name in names
+        if library != CORE and {library, name}.isdisjoint(profile.kernels)
+    }
+
+
+def overflows(profile: Profile, needs: Needs) -> Iterator[tuple[Memory, int]]:
+    """The memories that are too small, each with its size. The arena may go in either RAM."""
+    sizes = {memory: getattr(profile.memory, f"{memory}_bytes") for memory in MEMORIES}
+    spare = (sizes["dram"] or 0) - needs.bytes_in("dram")
+    movable = any(h.use == "arena" and h.memory == "sram" for h in needs.holdings)
+    moved = needs.arena_bytes if movable and needs.arena_bytes <= spare else 0
+    for memory, size in sizes.items():
+        if size is not None and needs.bytes_in(memory) - moved * (memory == "sram") > size:
+            yield memory, size
+
+
+def _holdings(now: PlacedModel, declared: Manifest, pte_bytes: int) -> Iterator[Holding]:
+    """Delegates run one at a time, so they share one scratch and one cache.
+
+    The arena lies where the NPU keeps its tensors, and the whole `.pte` where it reads its weights.
+    """
+    codes = [code for *_, code in now.calls if code and not code.kernels]
+    stated = [code.estimate and code.estimate.footprint for code in codes]
+    footprints = list(filter(None, stated))
+    small = fitting.microcontroller(now.plan, used_adapters(now))
+    working = _scarcest([f.scratch_memory for f in footprints] or ["sram" if small else "dram"])
+    stored = _scarcest([f.weight_memory for f in footprints] or ["flash" if small else "dram"])
+    yield Holding("arena", working, declared.arena_bytes)
+    for memory in MEMORIES:
+        sizes = (f.scratch_bytes for f in footprints if f.scratch_memory == memory)
+        yield Holding("scratch", memory, max(sizes, default=0))
+    yield Holding("cache", "sram", max((f.cache_bytes for f in footprints), default=0))
+    own = (f.weight_bytes if f else code.nbytes for code, f in zip(codes, stated, strict=True))
+    # Delegates that have the same weights store them once.
+    weights = min(declared.constant_bytes + sum(own), pte_bytes)
+    yield Holding("weights", stored, weights)
+    yield Holding("code", stored, pte_bytes - weights)
+
+
+def _scarcest(memories: Sequence[Memory]) -> Memory:
+    return min(memories, key=list(MEMORIES).index)
+
+
+def _ports(now: PlacedModel, declared: Manifest) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
+    model, ends = now.model, now.ends
+    inputs = (
+        replace(port, name=name, qparams=ends.get(name))
+        for port, name in zip(declared.inputs, model.inputs, strict=True)
+    )
+    first = len(declared.outputs) - len(model.outputs)
+    written = (name for name in model.writes if name in model.inputs)
+    outputs = [replace(p, name=n) for p, n in zip(declared.outputs[:first], written, strict=True)]
+    alone = len(model.outputs) == 1
+    for position, output in enumerate(model.outputs):
+        grid = ends.get(getattr(output, "name", ""))
+        port = declared.outputs[first + position]
+        outputs.append(
+            replace(port, name="output" if alone else f"output_{position}", qparams=grid)
+        )
+    return tuple(inputs), tuple(outputs)
