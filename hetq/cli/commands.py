@@ -238,13 +238,15 @@ def opened(
         named += map(Path, filter(os.path.isfile, Command.parse(run_with).words))
     check_outputs(writes, named)
     import hetq
+    from hetq.inputs.models.load import load_model
     from hetq.jobs.pool import warm_up
 
     # The workers import their stack while this process imports its own.
     warm_up()
     with show.status(f"Opening {model}"):
+        check_outputs(writes, (read := load_model(model)).sources)
         project = hetq.open(
-            model, data, loaded, eval_data=eval_data, metric=metric, run_with=run_with
+            read, data, loaded, eval_data=eval_data, metric=metric, run_with=run_with
         )
     with project, show.progress() as progress:
         check_outputs(writes, project.sources)

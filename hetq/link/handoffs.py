@@ -29,6 +29,8 @@ def plan_handoffs(
             refused = {*refused, *region.quantized.inputs, *region.gives}
 
     def mode(tensor: str) -> str:
+        if tensor in plan.feedback and tensor in model.inputs:
+            return "auto"
         step = model.program.by_name.get(tensor)
         return plan.boundaries.get(step.origin or "", plan.handoff) if step else "requantize"
 
@@ -39,6 +41,7 @@ def plan_handoffs(
         if tensor not in refused and (grid := given_as(region.quantized, position))
     }
     ends = _ends(model, lowered, grids, refused) if plan.quantized_io else {}
+    ends = _with_feedback(model, ends, plan.feedback)
     grids |= ends
     takes = [
         {
@@ -81,6 +84,16 @@ def _ends(
         if wanted and wanted[0] and all(wanted):
             ends[name] = wanted[0]
     return ends
+
+
+def _with_feedback(
+    model: FloatModel, ends: Mapping[str, QParams], feedback: Mapping[str, int]
+) -> dict[str, QParams]:
+    """An input that is fed back takes its output's grid. If either is float, both are."""
+    fed = {name: getattr(model.outputs[at], "name", "") for name, at in feedback.items()}
+    floats = {output for name, output in fed.items() if name not in ends}
+    sources = {tensor: fed.get(tensor, tensor) for tensor in ends}
+    return {t: ends[s] for t, s in sources.items() if s in ends and s not in floats}
 
 
 def cannot_adopt(part: Part, own: QParams, given: QParams) -> str | None:

@@ -144,7 +144,7 @@ def test_auto_writes_a_plan_that_builds_or_else_the_nearest(hetq_in, tmp_path):
     assert status == 1 and "nearest" in printed and "max_pte_bytes" in printed
     assert hetq_in("check model.pt2 --plan found.json --data data.npz")[0] == 1
     assert hetq_in(auto)[0] == 2
-    assert "named twice" in hetq_in("auto model.pt2 --plan two.json --min-sqnr 9 -o two.json")[1]
+    assert "also an input" in hetq_in("auto model.pt2 --plan two.json --min-sqnr 9 -o two.json")[1]
 
 
 def test_cost_and_diff_name_their_clocks(hetq_in, tmp_path):

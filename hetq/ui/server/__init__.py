@@ -26,10 +26,12 @@ def serve(
     open_browser: bool = True,
     host: str | None = None,
     metric: str | None = None,
+    run_with: str | None = None,
 ) -> None:
     """Serves the app until Ctrl-C: on loopback, or with a token on `host`.
 
-    Without a port, on the usual one or any free one. `metric` is code, so it comes only from here.
+    Without a port, on the usual one or any free one. `metric` and `run_with` are code, so they
+    come only from here.
     """
     token = secrets.token_urlsafe(24) if host else None
     with _listen(host or _ADDRESS, port) as listener, suppress(KeyboardInterrupt):
@@ -50,7 +52,7 @@ def serve(
         from hetq.ui.server.application import standalone
         from hetq.ui.session.studio import DEMO
 
-        app = standalone(Sources(model or DEMO, data, plan, eval_data), token, metric)
+        app = standalone(Sources(model or DEMO, data, plan, eval_data), token, metric, run_with)
         options = uvicorn.Config(
             app,
             log_level="warning",

@@ -21,9 +21,11 @@ from hetq.ui.server.routes import routes
 from hetq.ui.session.studio import DEMO, Studio
 
 
-def standalone(sources: Sources, token: str | None, metric: str | None = None) -> Starlette:
+def standalone(
+    sources: Sources, token: str | None, metric: str | None = None, run_with: str | None = None
+) -> Starlette:
     """For `hetq ui`. The first picture needs nothing of Streamlit, so that starts after it."""
-    parts, streamlit = app_parts(sources, token, metric), LateStreamlit()
+    parts, streamlit = app_parts(sources, token, metric, run_with), LateStreamlit()
     opened = parts.pop("lifespan")
 
     @asynccontextmanager
@@ -37,14 +39,17 @@ def standalone(sources: Sources, token: str | None, metric: str | None = None) -
 
 
 def app_parts(
-    sources: Sources, token: str | None = None, metric: str | None = None
+    sources: Sources,
+    token: str | None = None,
+    metric: str | None = None,
+    run_with: str | None = None,
 ) -> dict[str, Any]:
     """For `st.App` or `Starlette`. All tabs share one studio, so a reload loses nothing."""
     # A gesture passes between threads several times, and waits this long for the GIL each time.
     sys.setswitchinterval(0.001)
     # A prediction makes several objects for each op, and would pause for the collector many times.
     gc.set_threshold(100_000)
-    studio = Studio(sources, metric)
+    studio = Studio(sources, metric, run_with)
     uploads = TemporaryDirectory(prefix=UPLOADS)
 
     @asynccontextmanager

@@ -135,10 +135,9 @@ def _program(now: Snapshot, _: str) -> bytes:
     return result.pte
 
 
-def _script(now: Snapshot, _: str) -> bytes:
-    """With the model and the samples that it reads."""
+def _zipped(now: Snapshot, kind: str, stem: str) -> bytes:
     with zipfile.ZipFile(archive := io.BytesIO(), "w") as out:
-        for name, content in now.opened.export("script", "build").items():
+        for name, content in now.opened.export(kind, stem).items():
             out.writestr(name, content)
     return archive.getvalue()
 
@@ -147,7 +146,8 @@ _DOWNLOADS: dict[str, Callable[[Snapshot, str], bytes | str]] = {
     "pte": _program,
     "plan.json": lambda now, _: now.opened.plan.to_json(),
     "report.json": lambda now, _: json.dumps(_checked(now).to_dict(), indent=2),
-    "script.zip": _script,
+    "script.zip": lambda now, _: _zipped(now, "script", "build"),
+    "firmware.zip": lambda now, _: _zipped(now, "firmware", "model"),
     "html": lambda now, _: offline_report(now.opened, _checked(now), now.numbers),
     "placement.csv": lambda now, _: placement_csv(_checked(now)),
     "qparams.csv": lambda now, _: qparams_csv(_checked(now)),
