@@ -173,6 +173,7 @@ def test_cost_and_diff_name_their_clocks(hetq_in, tmp_path):
 def test_no_output_destroys_an_input(hetq_in, tmp_path, line):
     source = "import torch\ndef make(*_): return torch.nn.ReLU(), (torch.ones(2),)"
     (tmp_path / "net.py").write_text(source)
+    (tmp_path / "plan.json").write_text(json.dumps(plan()))
     (tmp_path / "linked.py").hardlink_to(tmp_path / "net.py")
     (tmp_path / "folder").mkdir()
     np.save("folder/0.npy", np.ones((1, 3, 8, 8), np.float32))
