@@ -66,7 +66,8 @@ def _module_name(adapter: Adapter) -> str:
 
 def copies(adapters: Sequence[Adapter]) -> dict[str, bytes]:
     """The folder `adapters`: backend files, and the files of hetq that adapters build on."""
-    found, wanted = dict[str, Path](), list[str]()
+    # `ir.ops` imports this one only when it is called.
+    found, wanted = dict[str, Path](), ["hetq.upstream.torch_names"]
     for adapter in adapters:
         own = registry.files_of(adapter.source)
         if adapter.source.rpartition(":")[0].endswith(".py"):

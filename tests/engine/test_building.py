@@ -24,6 +24,7 @@ from torch import nn
 import hetq
 from hetq.backends import registry
 from hetq.plan import Target
+from hetq.resources import resource
 
 
 def instructions(pte):
@@ -204,7 +205,9 @@ def test_without_data_it_says_so():
 
 
 def test_the_demo_classifies_held_out_digits_on_three_targets():
-    with hetq.open("demo:digits") as project:
+    with hetq.open(
+        "demo:digits", plan=resource("assets/demo/digits/variants/three-way.json")
+    ) as project:
         result = project.verify()
         errors, views = project.node_errors(), [project.view("quantized"), project.view("edge")]
         exact, rounded = project.compare("relu")

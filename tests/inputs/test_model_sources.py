@@ -22,7 +22,7 @@ def test_demo_is_trained_and_brings_its_plan_and_data():
     held_out = zip(model.eval_data.samples, model.eval_data.labels, strict=True)
     assert sum(run(*sample).argmax(1) == label for sample, label in held_out) >= 190
     assert len(model.data.samples) == 64
-    assert {rule.target for rule in model.plan.rules} == {"npu_a", "npu_b"}
+    assert {rule.target for rule in model.plan.rules} == {"npu"}
 
 
 def test_demo_holds_no_paths_of_the_machine_that_made_it():
