@@ -35,9 +35,12 @@ from torch.utils._pytree import tree_leaves
 import hetq
 from hetq.jobs.job import WorkerLost
 from hetq.jobs.pool import Workers
+from hetq.upstream.etdump import use_one_thread
 
 SUITE = "executorch.backends.test.suite.operators"
 FORMS = [(dynamic, cut) for dynamic in (False, True) for cut in (False, True)]
+_WEIGHTS = 6, 2, 1, 1
+"""Of the forms. A dynamic one takes several times as long."""
 PLAN = {
     "targets": {
         "int8": {"backend": "xnnpack"},
@@ -138,25 +141,18 @@ def _by_name() -> dict[str, Case]:
     return {case.name: case for case in cases()}
 
 
-def _right(name: str, form: tuple[bool, bool], pte: bytes | None) -> bool:
-    """Whether this program, or else the stock flow's, is right."""
+def _stock_is_right(name: str, form: tuple[bool, bool]) -> bool:
     found = exported(_by_name()[name], *form)
     assert found
     program, shapes = found
     with contextlib.suppress(Exception):
-        if pte is None:
-            pte = stock.edit(program, [program.example_inputs[0]], shapes).to_executorch().buffer
-        return is_right(program, pte)
+        edge = stock.edit(program, [program.example_inputs[0]], shapes)
+        return is_right(program, edge.to_executorch().buffer)
     return False
 
 
 def outcome(case: Case, form: tuple[bool, bool], judge: Workers) -> tuple[str, str]:
     """With hetq's words, if it gives no right program. `judge` is a process that may abort."""
-
-    def right(pte: bytes | None) -> bool:
-        with contextlib.suppress(WorkerLost):
-            return bool(judge.submit(import_module("parity")._right, case.name, form, pte).result())
-        return False
 
     if not (found := exported(case, *form)):
         return "not exported", ""
@@ -169,8 +165,11 @@ def outcome(case: Case, form: tuple[bool, bool], judge: Workers) -> tuple[str, s
     except hetq.HetqError as error:
         said = str(error)
     if not said:
-        return ("hetq", "") if right(result.pte) else ("hetq, but wrong", "")
-    return MISS if right(None) else "neither", said
+        return "hetq" if is_right(found[0], result.pte) else "hetq, but wrong", ""
+    with contextlib.suppress(WorkerLost):
+        if judge.submit(import_module("parity")._stock_is_right, case.name, form).result():
+            return MISS, said
+    return "neither", said
 
 
 def main() -> None:
@@ -181,8 +180,10 @@ def main() -> None:
     parser.add_argument("--only", default="", help="the cases whose names have this in them")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    use_one_thread()
     rng, judge = random.Random(arguments.seed), Workers(1)
-    drawn = [(case, rng.choice(FORMS)) for case in import_module("parity").cases()]
+    drawn = [(case, rng.choices(FORMS, _WEIGHTS)[0]) for case in import_module("parity").cases()]
     drawn = [pair for pair in drawn if re.search(arguments.only, pair[0].name)]
     drawn = rng.sample(drawn, arguments.count or len(drawn))
     if arguments.every_form:
