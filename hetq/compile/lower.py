@@ -157,7 +157,9 @@ def prepare_region(
             float_values(job.stored.model, contents, list(source.inputs), job.samples.calls())
         )
 
-    program, rewrites = rewritten(quantized, contents, job.region.adapter, job.samples and sample)
+    program, rewrites = rewritten(
+        quantized, contents, job.region.adapter, sample if job.samples else None
+    )
     return program, repairs, rewrites
 
 
