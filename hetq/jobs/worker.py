@@ -1,12 +1,15 @@
 """A worker process: it runs the calls that arrive on its standard input, one at a time."""
 
+import contextlib
 import gc
 import os
 import pickle
 import queue
 import sys
 import threading
+import time
 import traceback
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -86,15 +89,31 @@ def serve() -> None:
     # Tracing makes many small objects and few cycles; look for those between jobs.
     gc.set_threshold(200_000, 20, 20)
     gc.enable()
-    while True:
-        message = jobs.get()
+    for message in _with_collections_between(jobs):
         send(replies, pickled(("started",)))
         reply = _answer(message)
         sys.stdout.flush()
         send(replies, reply)
         del message, reply
         forget_graphs()
+
+
+def _with_collections_between(jobs: queue.SimpleQueue[bytes]) -> Iterator[bytes]:
+    """Yield each job, and free the cycles that it leaves, which hold its weights.
+
+    In a worker that has seen many models, a collection takes longer than a small job.
+    So it is put off until ten times as long has passed, unless the worker falls idle.
+    """
+    due, littered = 0.0, False
+    while True:
+        with contextlib.suppress(queue.Empty):
+            yield jobs.get(timeout=1 if littered else None)
+            littered = True
+            if time.monotonic() < due:
+                continue
+        start = time.monotonic()
         gc.collect()
+        due, littered = start + 10 * (time.monotonic() - start), False
 
 
 def _answer(message: bytes) -> list[bytes]:

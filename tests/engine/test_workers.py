@@ -70,7 +70,11 @@ def test_a_worker_lets_go_of_each_jobs_weights(cold_cache):
     try:
         with hetq.open(cnn(), plan=plan(float=["b"], tosa=["c"]), executor=workers) as project:
             assert project.verify().ok
-        maps = workers.submit(Path.read_text, Path("/proc/self/maps")).result()
+        for _ in range(20):  # a worker tidies up at the latest when it falls idle
+            maps = workers.submit(Path.read_text, Path("/proc/self/maps")).result()
+            if maps.count("hetq-scratch") <= 1:
+                break
+            time.sleep(1.5)
     finally:
         workers.shutdown()
     assert maps.count("hetq-scratch") <= 1
