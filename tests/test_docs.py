@@ -15,6 +15,7 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
 @pytest.mark.parametrize("page", ["getting-started.md", "debugging.md"])
+@pytest.mark.extras
 def test_the_commands_run(page, tmp_path):
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     for name, content in re.findall(r"<!-- file: (\S+) -->\n```\w+\n(.*?)```", text, re.S):

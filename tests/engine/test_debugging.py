@@ -108,6 +108,7 @@ def test_a_target_that_raises_on_everything_is_an_error():
 @pytest.mark.parametrize(
     ("backend", "kind"), [("aborts", "backend-crashed"), ("hangs", "backend-hung")]
 )
+@pytest.mark.extras
 def test_a_lost_worker_is_traced_to_the_op_and_the_rest_shows(faulty, monkeypatch, backend, kind):
     with faulty(backend) as project:
         if backend == "hangs":

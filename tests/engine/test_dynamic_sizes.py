@@ -34,6 +34,7 @@ SEQUENCES = {
 
 @pytest.mark.parametrize("cut", [False, True], ids=["whole", "cut"])
 @pytest.mark.parametrize("name", SEQUENCES)
+@pytest.mark.extras
 def test_ops_on_a_dynamic_length(name, cut):
     net = Net(SEQUENCES[name], a=nn.Linear(16, 16), b=nn.Linear(16, 4), table=torch.randn(40, 16))
     the_plan = plan("cpu", float=["b"]) if cut else plan()

@@ -53,6 +53,7 @@ def opened(made, plan, count=6, **options):
     ("widths", "skip", "plan"),
     [((32, 128, 64, 16), False, FIGURED), ((16, 64, 128, 64, 32), True, TWO)],
 )
+@pytest.mark.extras
 def test_it_is_within_5_percent_of_an_exhaustive_search(widths, skip, plan):
     with opened(layered(*widths, skip=skip), plan) as project:
         blocks, table = project.sensitivity().blocks, []

@@ -24,6 +24,7 @@ def test_a_worker_that_is_killed_for_memory_says_so_and_is_replaced():
     assert workers.submit(os.getppid).result() == os.getpid()
 
 
+@pytest.mark.extras
 def test_a_custom_operator_is_named():
     @torch.library.custom_op("mine::twice", mutates_args=())
     def twice(x: torch.Tensor) -> torch.Tensor:
@@ -65,6 +66,7 @@ def test_workers_load_the_runtime_before_the_quantized_kernels():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc")
+@pytest.mark.extras
 def test_a_worker_lets_go_of_each_jobs_weights(cold_cache):
     workers = Workers(1)
     try:

@@ -151,6 +151,7 @@ def branching(tmp_path):
     return [*HETQ, "ui", "m.pt2", "--plan", "plan.json", "--no-browser", "--port"]
 
 
+@pytest.mark.extras
 def test_control_flow_is_placed_as_a_unit_and_the_edit_survives_a_kill(
     chromium, branching, tmp_path
 ):

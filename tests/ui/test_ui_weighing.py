@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 import torch
 from playwright.sync_api import expect
 from ui_driver import PATIENCE_MS
@@ -70,6 +71,7 @@ def test_an_uploaded_etdump_is_laid_over_the_graph(app, tmp_path):
     expect(app.dock).to_contain_text("measured on the device", timeout=PATIENCE_MS)
 
 
+@pytest.mark.extras
 def test_a_search_can_be_cancelled_and_its_plans_applied_and_undone(app):
     use_plan(app, CPU | {"rules": [{"target": "float", "modules": ["stem"]}]})
     before = app.plan()
