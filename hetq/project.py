@@ -332,8 +332,7 @@ class Project:
         now = self._now
         result, work = self.verify(), self._work(now, None)
         if not result.pte:
-            why = result.withheld if result.ok and result.withheld else result.findings[0]
-            raise HetqError(f"The plan gives no program. {why.message}")
+            raise HetqError(f"The plan gives no program. {result.obstacle.message}")
         confirmed = self._confirm(now, work)
         linked = self._show(now, now.link(confirmed, work))
         built = Built(now.workload.engine, self._subject.model, confirmed, linked, work, result)

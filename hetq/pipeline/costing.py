@@ -38,8 +38,8 @@ def _recorded(now: Build, work: Work, command: Command, mhz: float) -> cost.Trac
     verified = now.verify(now.confirm(work), work, explain=False)
     found, result = verified.verification, verified.result
     if not (found and found.pte and found.needs):
-        why = result.withheld if result.ok and result.withheld else result.findings[0]
-        raise HetqError(f"The plan gives no program for {command.name} to run. {why.message}")
+        why = result.obstacle.message
+        raise HetqError(f"The plan gives no program for {command.name} to run. {why}")
     engine = now.workload.engine
     device = OnDevice(command, engine, found.pte, found.needs, work)
     if (etdump := device.etdump(now.workload.evaluation.samples, cost.MOST_BYTES + 1)) is None:

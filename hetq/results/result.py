@@ -235,6 +235,11 @@ class Result:
         kinds = (NOT_DEPLOYABLE, UNCALIBRATED)
         return next((finding for finding in self.findings if finding.kind in kinds), None)
 
+    @property
+    def obstacle(self) -> Finding:
+        """For a result without a `pte`: its worst error, or else why the program is withheld."""
+        return self.withheld if self.ok and self.withheld else self.findings[0]
+
     def to_dict(self) -> dict[str, Any]:
         node = "name", "module", "op", "requested", "actual", "reason", "delegate", "qparams"
         boundary = {

@@ -10,12 +10,10 @@ from hetq.results.result import Finding, Fix
 
 def unshared_grids(now: PlacedModel) -> Iterator[Finding]:
     ends, plan = now.ends, now.plan
-    pairs = {}
     for name, position in _likely_state(now).items() if ends else ():
         taken, given = ends.get(name), ends.get(getattr(now.model.outputs[position], "name", ""))
-        if (taken or given) and not (taken and given and same_grid(taken, given)):
-            pairs[name] = position, taken, given
-    for name, (position, taken, given) in pairs.items():
+        if not (taken or given) or (taken and given and same_grid(taken, given)):
+            continue
         shared = plan.model_copy(update={"feedback": plan.feedback | {name: position}})
         yield Finding(
             "warning",

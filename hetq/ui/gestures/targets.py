@@ -99,7 +99,7 @@ def _typed_target(fields: Mapping[str, str]) -> Target:
         for key, value in fields.items()
         if (option := key.removeprefix(_OPTION)) != key and value.strip()
     }
-    checked(registry.Adapter(registry.source_of(backend), "", "", "").kind.Options, options, _title)
+    checked(registry.kind_of(backend).Options, options, _title)
     speed = typed_figures(Speed, fields, "speed:")
     return Target(
         backend=backend, quantization=fields.get("quantization"), options=options, speed=speed

@@ -130,8 +130,7 @@ def _checked(now: Snapshot) -> Result:
 
 def _program(now: Snapshot, _: str) -> bytes:
     if not (result := _checked(now)).pte:
-        why = result.withheld if result.ok and result.withheld else result.findings[0]
-        raise InputError(f"The plan gives no program. {why.message}")
+        raise InputError(f"The plan gives no program. {result.obstacle.message}")
     return result.pte
 
 
