@@ -16,7 +16,7 @@ from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify.simulation import simulate
 from hetq.analysis.views import view
 from hetq.backends import registry
-from hetq.backends.registry import STARTER_PLAN
+from hetq.backends.registry import LANGUAGE_PLAN, STARTER_PLAN
 from hetq.errors import HetqError, InputError
 from hetq.export.reproducer import reproducer
 from hetq.files import check_output, write_output
@@ -24,8 +24,8 @@ from hetq.graph.model import Graph, Stage
 from hetq.inputs.data.load import DataSource
 from hetq.inputs.metrics import Metric, MetricSource, load_metric
 from hetq.inputs.models.load import ModelSource, load_model
+from hetq.inputs.sources import with_context
 from hetq.inputs.values import Model
-from hetq.ir.describe import describe
 from hetq.jobs.job import Work
 from hetq.pipeline.advice import Adviser, without_fixes
 from hetq.pipeline.build import Build, validated
@@ -33,6 +33,7 @@ from hetq.pipeline.history import Datasets, Timeline, Version
 from hetq.pipeline.model import ModelWithData, OpenModel
 from hetq.plan import Plan, PlanSource, Rule, load_plan
 from hetq.plan.rules import with_rules, with_selection
+from hetq.results.continuation import Continuation
 from hetq.results.costs import Costs
 from hetq.results.proposal import Goal, Proposal, Sensitivity
 from hetq.results.result import Finding, Histogram, NodeError, Preview, Progress, Result
@@ -53,19 +54,25 @@ def open(
     metric: MetricSource | None = None,
     executor: Executor | None = None,
     run_with: CommandSource | None = None,
+    context: int | None = None,
 ) -> "Project":
     """Opens a model. Nothing is calibrated or lowered until it is asked for.
 
     `data` calibrates. Without it the example inputs do, which is enough to explore but not to
     build. Accuracy is measured on `eval_data`, or else on `data`, and by your own `metric` too.
     `executor` runs the jobs, in place of hetq's own worker processes. `run_with` is a command
-    that runs the program on your device, for its accuracy and its costs there.
+    that runs the program on your device, for its accuracy and its costs there. `context` is
+    the most tokens that an `llm:` model is to remember.
     """
     chosen = None if plan is None else load_plan(plan)
     scorer = None if metric is None else load_metric(metric)
     command = None if run_with is None else Command.parse(run_with)
-    loaded = model if isinstance(model, Model) else load_model(model)
-    chosen = chosen or loaded.plan or STARTER_PLAN
+    loaded = load_model(with_context(model, context))
+    if command:
+        loaded.require_plain("Running by a command")
+    if scorer:
+        loaded.require_plain("A metric of your own")
+    chosen = chosen or loaded.plan or (LANGUAGE_PLAN if loaded.language else STARTER_PLAN)
     return Project(loaded, data, eval_data, chosen, executor, scorer, command)
 
 
@@ -95,12 +102,12 @@ class Project:
         self.name = model.name
         self._command = command
         self._subject = OpenModel(model, executor, metric)
-        self.graph: Graph = describe(self._subject.source.program)
         self._editing = threading.RLock()
         self._shown: tuple[Build, PlacedModel] | None = None
-        requested, datasets = validated(plan, self.graph), self.read_data(data, eval_data)
+        validated(plan, self._subject.graph)
+        datasets = self.read_data(data, eval_data)
         self._timeline = Timeline((), Version(plan, datasets), ())
-        self._now = Build(self.graph, plan, requested, _working_copy(datasets))
+        self._now = Build.of(plan, _working_copy(datasets))
         self._adviser = Adviser(self._now, {})
 
     def __enter__(self) -> Self:
@@ -116,6 +123,21 @@ class Project:
     @property
     def plan(self) -> Plan:
         return self._now.plan
+
+    @property
+    def graph(self) -> Graph:
+        """A language model's has both of its methods only while they are placed apart."""
+        return self._now.graph
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        """Those that a rule may name. Empty if there is only `forward`."""
+        return tuple(self.graph.whole.methods)
+
+    @property
+    def speaks(self) -> bool:
+        """Whether it is a language model, which `generate` can prompt."""
+        return bool(self._subject.model.language)
 
     @property
     def data_name(self) -> str | None:
@@ -145,14 +167,12 @@ class Project:
         """Every change of the project ends here. All that can be refused comes first."""
         with self._editing:
             present, earlier = timeline.present, self._now.workload
-            requested = validated(present.plan, self.graph)
             if not (datasets := present.datasets).read:
                 datasets = self.read_data(datasets.data, datasets.eval_data)
                 timeline = _with_read(timeline, datasets)
             same_data = datasets is self._timeline.present.datasets
             workload = earlier if same_data else _working_copy(datasets)
-            self._timeline = timeline
-            self._now = Build(self.graph, present.plan, requested, workload)
+            self._now, self._timeline = Build.of(present.plan, workload), timeline
             self._adviser = Adviser(self._now, present.before_fix)
         if not same_data:
             earlier.retire()
@@ -183,12 +203,13 @@ class Project:
         self,
         target: str,
         *,
+        methods: Iterable[str] = (),
         modules: Iterable[str] = (),
         nodes: Iterable[str] = (),
         ops: Iterable[str] = (),
     ) -> None:
         """Adds a rule, which overrides those before it."""
-        given = {"modules": modules, "nodes": nodes, "ops": ops}
+        given = {"methods": methods, "modules": modules, "nodes": nodes, "ops": ops}
         names = {kind: (v,) if isinstance(v, str) else tuple(v) for kind, v in given.items()}
         try:
             rule = Rule.model_validate({"target": target, **names})
@@ -227,7 +248,7 @@ class Project:
         now = self._now
         if wait:
             now.require_backends()
-            now.workload.engine.probe_for(now.fitted, now.requested, self._work(now, None))
+            now.engine.probe_for(now.fitted, now.requested, self._work(now, None))
         return self._predicted(now)
 
     def probe(self, on_done: Callable[[], None] | None = None) -> None:
@@ -238,7 +259,7 @@ class Project:
             for adapter in registry.adapters(now.fitted).values()
             if not adapter.kind.missing()
         ]
-        now.workload.engine.probe(dict.fromkeys(usable), None, on_done)
+        now.engine.probe(dict.fromkeys(usable), None, on_done)
 
     def preview(self, nodes: Collection[str]) -> dict[str, Preview]:
         """What each target would do with these ops, from the verdicts so far."""
@@ -295,9 +316,20 @@ class Project:
         """
         from hetq.pipeline.costing import costs
 
+        if etdump is not None:
+            self._subject.model.require_plain("Reading an ETDump")
         now = self._now if plan is None else self._now.with_plan(load_plan(plan))
         work = self._work(now, progress) if plan is None else self._aside(now, progress)
         return costs(now, work, etdump, etdump_mhz, self._command)
+
+    def generate(
+        self, prompt: str, tokens: int = 48, *, chat: bool = False, progress: OnProgress = None
+    ) -> Continuation:
+        """What the float model and the plan's program say next. `chat` asks it as a user's turn."""
+        from hetq.pipeline.prompting import continued
+
+        now = self._now
+        return continued(now, self._subject.model, prompt, tokens, chat, self._work(now, progress))
 
     def sensitivity(
         self, progress: OnProgress = None, stop: threading.Event | None = None
@@ -329,13 +361,14 @@ class Project:
         from hetq.export.built import Built
         from hetq.export.kinds import export
 
+        self._subject.model.require_plain(f"The export of the kind {kind}")
         now = self._now
         result, work = self.verify(), self._work(now, None)
         if not result.pte:
             raise HetqError(f"The plan gives no program. {result.obstacle.message}")
         confirmed = self._confirm(now, work)
         linked = self._show(now, now.link(confirmed, work))
-        built = Built(now.workload.engine, self._subject.model, confirmed, linked, work, result)
+        built = Built(now.engine, self._subject.model, confirmed, linked, work, result)
         return export(kind, built, stem)
 
     def build(self, path: str | os.PathLike[str], progress: OnProgress = None) -> Result:
@@ -353,10 +386,11 @@ class Project:
         """The confirmed partition, as a quantizer and partitioners for the stock pipeline."""
         from hetq.export.compose import compose
 
+        self._subject.model.require_plain("Composing")
         # The stock pipeline gets the user's ops as they are.
         now = self._now.with_plan(self.plan.model_copy(update={"rewrites": False}))
         confirmed = now.confirm(self._aside(now, None))
-        return compose(confirmed, self._subject.source.program, now.workload.engine.stats)
+        return compose(confirmed, self._subject.source.program, now.engine.stats)
 
     def view(self, stage: Stage) -> Graph | None:
         """The quantized and Edge graphs are those of the latest lowered plan, linked if it was."""
@@ -366,8 +400,8 @@ class Project:
 
     def histogram(self, node: str) -> Histogram | None:
         """Of the node's float values over the calibration data. None until it is calibrated."""
-        engine = self._now.workload.started
-        return engine.histogram(node) if engine else None
+        now = self._now
+        return now.engine.histogram(node) if now.workload.started else None
 
     def node_errors(self) -> dict[str, NodeError]:
         """The simulated error of each op that has a float output."""
@@ -381,7 +415,7 @@ class Project:
         """A zip file with the ops of a finding that is `reproducible`, and a script that fails."""
         now = self._now
         work = self._work(now, None)
-        return reproducer(now.workload.engine, self._confirm(now, work), finding, work)
+        return reproducer(now.engine, self._confirm(now, work), finding, work)
 
     def _work(self, now: Build, progress: OnProgress) -> Work:
         def report(stage: Any, done: int, total: int) -> None:
@@ -427,7 +461,7 @@ class Project:
         confirmed = self._confirm(now, work)
         if confirmed.partition.stranded:
             raise HetqError("Part of the model cannot be lowered, so it cannot be simulated.")
-        return simulate(now.workload.engine, confirmed, now.workload.evaluation, work, node)
+        return simulate(now.engine, confirmed, now.evaluation, work, node)
 
 
 def _working_copy(datasets: Datasets) -> ModelWithData:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 
 from hetq.analysis import fitting
 from hetq.analysis.placed import PlacedModel
@@ -93,19 +94,16 @@ def _scarcest(memories: Sequence[Memory]) -> Memory:
 
 
 def _ports(now: PlacedModel, declared: Manifest) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
-    model, ends = now.model, now.ends
-    inputs = (
-        replace(port, name=name, qparams=ends.get(name))
-        for port, name in zip(declared.inputs, model.inputs, strict=True)
-    )
-    first = len(declared.outputs) - len(model.outputs)
-    written = (name for name in model.writes if name in model.inputs)
-    outputs = [replace(p, name=n) for p, n in zip(declared.outputs[:first], written, strict=True)]
-    alone = len(model.outputs) == 1
-    for position, output in enumerate(model.outputs):
-        grid = ends.get(getattr(output, "name", ""))
-        port = declared.outputs[first + position]
-        outputs.append(
-            replace(port, name="output" if alone else f"output_{position}", qparams=grid)
-        )
+    ends, inputs, outputs = now.ends, list[Port](), list[Port]()
+    numbers = count() if len(now.model.outputs) > 1 else None
+    for method, model in now.model.each.items():
+        taken, given = declared.ports[method]
+        for port, name in zip(taken, model.inputs, strict=True):
+            inputs.append(replace(port, name=name, qparams=ends.get(name)))
+        first = len(given) - len(model.outputs)
+        written = (name for name in model.writes if name in model.inputs)
+        outputs += [replace(p, name=n) for p, n in zip(given[:first], written, strict=True)]
+        for port, output in zip(given[first:], model.outputs, strict=True):
+            name = f"output_{next(numbers)}" if numbers else "output"
+            outputs.append(replace(port, name=name, qparams=ends.get(getattr(output, "name", ""))))
     return tuple(inputs), tuple(outputs)

@@ -132,6 +132,7 @@ class PlacedModel:
                 home.get(unit) if name in owners else None,
                 outputs[id(part)].get(name) if part else None,
                 lowered.input_qparams.get(name, {}) if lowered else {},
+                unit in self.model.fused,
             )
         return placements
 

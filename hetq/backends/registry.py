@@ -48,6 +48,15 @@ STARTER_PLAN = Plan(
     default="cpu",
 )
 """The plan of a model that is opened without one."""
+LANGUAGE_PLAN = Plan(
+    targets={
+        "cpu": Target(backend="xnnpack", quantization="int4-grouped"),
+        "cpu_8bit": Target(backend="xnnpack", quantization="int8-dynamic"),
+        "cpu_float": FLOAT_TARGET,
+    },
+    default="cpu",
+)
+"""The same for a language model."""
 _from_files: dict[str, str] = {}
 
 

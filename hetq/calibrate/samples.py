@@ -66,14 +66,17 @@ def with_extremes(given: Sequence[Sample], model: FloatModel, contents: Contents
         for sample in given:
             _runs(floats, sample)
     made, untried = list[tuple[str, Sample]](), list[str]()
-    for name, sizes in _ends(model, untried) if given else ():
-        shapes = _shapes(model, sizes)
-        if not any(list(map(_shape, sample)) == shapes for sample in given):
-            resized = [tuple(map(_resized, near, shapes)) for near in _nearest(given, shapes)]
-            if usable := [sample for sample in resized if _runs(floats, sample)]:
-                made += [(name, sample) for sample in usable]
-            else:
-                untried.append(f"{name}, as the float model fails on your samples cut to that")
+    # A language model is tried at its ends as it is judged.
+    for method, own in model.each.items() if given and not model.language else ():
+        calls = [sample for sample in given if sample[0] == method] if model.methods else given
+        for name, sizes in _ends(own, untried):
+            shapes = [method] * bool(model.methods) + _shapes(own, sizes)
+            if not any(list(map(_shape, sample)) == shapes for sample in calls):
+                resized = [tuple(map(_resized, near, shapes)) for near in _nearest(calls, shapes)]
+                if usable := [sample for sample in resized if _runs(floats, sample)]:
+                    made += [(name, sample) for sample in usable]
+                else:
+                    untried.append(f"{name}, as the float model fails on your samples cut to that")
     order = list(range(count + len(made)))
     extremes = [*[None] * count, *(name for name, _ in made)]
     if model.state and given:

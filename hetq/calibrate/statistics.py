@@ -12,6 +12,8 @@ from hetq.calibrate.margins import DRIFT, MARGIN, margins, rankings
 from hetq.calibrate.samples import Samples
 from hetq.ir import ops
 from hetq.ir.interpret import Watcher
+from hetq.ir.language import DECODE
+from hetq.ir.methods import twin_of
 from hetq.ir.program import Program, Step, is_float
 from hetq.ir.stored import Calls, StoredModel
 from hetq.jobs.job import Job
@@ -20,6 +22,7 @@ from hetq.results.result import Histogram
 BINS = 2048
 _CHUNK = 8
 """Samples in one job. It is fixed, so that statistics do not depend on the number of workers."""
+_TEXTS = 2
 HUGE = 1e15
 """Beyond this, a value is left out of a histogram, whose float32 arithmetic would overflow."""
 
@@ -121,7 +124,8 @@ class Calibrate(Job):
     @staticmethod
     def jobs(stored: StoredModel, samples: Samples) -> list["Calibrate"]:
         order = samples.order
-        size = len(order) if stored.model.state else _CHUNK
+        model = stored.model
+        size = len(order) if model.remembers else _TEXTS if model.language else _CHUNK
         return [Calibrate(stored, samples, order[i : i + size]) for i in range(0, len(order), size)]
 
     def __call__(self) -> dict[str, Stats]:
@@ -149,13 +153,16 @@ class Calibrate(Job):
         calls = Calls(model, program, watcher)
         for position in self.positions:
             sample = self.samples[position]
-            before = dict(zip(program.inputs, calls.inputs(sample), strict=True))
+            before = calls.inputs(sample)
             for name, value in before.items():
                 observe(name, value)
             calls(sample)
-            for name, value in zip(program.inputs, calls.inputs(sample), strict=True):
+            for name, value in calls.inputs(sample).items():
                 if name in model.state and name in wanted:
                     keep(name + DRIFT, (value - before[name]).abs().amax())
+        if model.language:  # whose few calls of decode say little of the ranges that it will meet
+            for name in stats.keys() & getattr(model.methods.get(DECODE), "steps", {}).keys():
+                stats[name] = stats[name].merge(stats.get(twin_of(name), stats[name]))
         stats = {name: replace(s, counts=s.counts.astype(np.float32)) for name, s in stats.items()}
         return stats | {name: stats[source] for name, source in same.items() if source in stats}
 

@@ -1,9 +1,11 @@
 """Getting regions lowered: from the cache if possible, else by workers, and never twice."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from typing import Any
 
 from hetq.backends.registry import Adapter
 from hetq.calibrate.guards import Guards, float_ops
@@ -50,6 +52,15 @@ class Engine:
     @once
     def samples(self) -> Samples:
         return self.with_extremes(self._samples)
+
+    @once
+    def apart(self) -> "Engine":
+        """For a language model as two methods, on the calls that take in the same text."""
+        language = self.model.language
+        assert language
+        texts: Any = self._samples
+        calls = [call for text, _ in texts for call in language.calls(text[0].tolist(), 0, True)]
+        return Engine(self._lowerable.apart, calls, self.jobs)
 
     def with_extremes(self, given: Sequence[Sample]) -> Samples:
         return with_extremes(given, self.model, self._lowerable.contents)
@@ -115,7 +126,7 @@ class Engine:
             real = real and all(r in known for r in (first if moving else regions))
             return answers
 
-        return settle(self.model.reads, plan, requested, self.guards, answer), real
+        return settle(self.model, self.model.reads, plan, requested, self.guards, answer), real
 
     def confirm(self, plan: Plan, requested: Mapping[str, str], work: Work) -> Partition:
         partition = self.place(self.model.reads, plan, requested, work)
@@ -143,7 +154,7 @@ class Engine:
             return answers
 
         reads = {unit: [s for s in self.model.reads[unit] if s in chosen] for unit in units}
-        return settle(reads, plan, requested, guards, answer)
+        return settle(self.model, reads, plan, requested, guards, answer)
 
     def preview(self, adapter: Adapter, nodes: Collection[str]) -> Preview:
         owners, probes = self.model.owners, self._lowerable.probes
@@ -214,13 +225,19 @@ class Engine:
         self.calibrate(work)
         answers: dict[Region, Answer] = {}
         flights: dict[Region, Flight] = {}
+        # The largest first, and equal ones in running order, in which workers replay the least.
+        wanted, due = set(regions), []
         for region in sorted(
-            {*regions, *also}, key=lambda r: (r not in regions, -len(r.units), r.units)
+            dict.fromkeys([*regions, *also]), key=lambda r: (r not in wanted, -len(r.units))
         ):
             if found := self._known(region, disk=True, failures=True):
                 answers[region] = found
             else:
-                flights[region] = self._start(self.job(region), work)
+                due.append(region)
+        kinds = Counter((region.adapter, len(region.units)) for region in due)
+        for region in due:
+            job = replace(self.job(region), repeated=kinds[region.adapter, len(region.units)] > 2)
+            flights[region] = self._start(job, work)
         self.jobs.release(work, but=flights.values())
         awaited = [region for region in regions if region in flights]
         landings = self.jobs.wait([flights[region] for region in awaited], work, stage)
@@ -228,6 +245,8 @@ class Engine:
 
     def _start(self, job: Lower, work: Work) -> Flight:
         def landed(answer: Answer) -> None:
+            if answer.lowered:
+                answer.lowered.contents.unpack()
             with self._lock:
                 self._answers[job.region] = answer
 

@@ -22,6 +22,8 @@ class Lower(Job):
     samples: Samples | None
     stats: Mapping[str, Stats] = field(default_factory=dict, repr=False)
     background: bool = field(default=False, repr=False)
+    repeated: bool = field(default=False, repr=False)
+    """Whether other regions of the same structure are lowered with it."""
     shortcuts: bool = field(default=True, repr=False)
     """Off, the job takes upstream's plain path, against which the shortcuts are tested."""
 

@@ -1,7 +1,6 @@
 """Quantizing, partitioning and compiling one region. This runs in a worker."""
 
 import gc
-import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -13,6 +12,8 @@ from torch.export import ExportedProgram
 from hetq.backends import Backend, DelegateCode, KernelBackend, Log
 from hetq.backends.blame import BackendRaised, OwnFault, backends_turn, described, own_turn
 from hetq.calibrate import observers
+from hetq.calibrate.replay import replayed
+from hetq.compile import repeats
 from hetq.compile.job import Lower
 from hetq.compile.kernels import convert
 from hetq.compile.ports import adopt_grids, integer_name, output_names, with_handoff
@@ -27,7 +28,7 @@ from hetq.ir.capture import Capture
 from hetq.ir.float_model import FloatModel
 from hetq.ir.materialize import Materializer
 from hetq.ir.program import DELEGATE, Compiled, Kernels, Program, Ref, Step, Weight
-from hetq.ir.stored import float_values
+from hetq.ir.stored import packed
 from hetq.ir.tensors import Contents
 from hetq.jobs.worker import checkpoint
 from hetq.partition.answers import Answer, Cause, Lowered, Rejection, Verdicts
@@ -77,12 +78,11 @@ def _failure(error: BaseException, backend: str) -> Rejection:
 def _packed(answer: Answer, added: Mapping[str, Any]) -> Answer:
     if answer.lowered is None:
         return answer
-    # Pickling copies the new weights, so first let go of the graphs, which hold the float ones.
+    # Packing copies the new weights, so first let go of the graphs, which hold the float ones.
     if sum(getattr(item, "nbytes", 0) for item in added.values()) > _LARGE:
         forget_graphs()
         gc.collect()
-    contents = pickle.dumps(added, pickle.HIGHEST_PROTOCOL)
-    return replace(answer, lowered=replace(answer.lowered, contents=contents))
+    return replace(answer, lowered=replace(answer.lowered, contents=packed(added)))
 
 
 def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
@@ -93,8 +93,33 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
     source = model.region(region.units)
     quantized, repairs, rewrites = prepare_region(job, source, contents, backend)
     quantized = with_handoff(quantized, source.returned, region.handoff)
+    shape = repeats.Shape.of(region, quantized, repairs) if job.repeated and job.shortcuts else None
+    stamped = shape and repeats.stamped(shape, contents, job.key)
+    verdicts, edge = stamped or _compiled(job, quantized, contents, backend, repairs)
+    if edge is None:
+        return Answer(verdicts), {}
+    if shape and not stamped:
+        repeats.remember(shape, verdicts, edge, contents, backend)
+    kernelless = {step.origin or "": step.op for step in _portable(edge) if not has_kernel(step.op)}
+    lowered = Lowered(
+        as_it_runs(quantized, backend),
+        edge,
+        output_names(source.returned, region.handoff),
+        _delegates(edge, model, region.units, verdicts),
+        *_qparams(quantized, source),
+        repairs,
+        rewrites,
+        kernelless,
+        packed({}),
+    )
+    return Answer(verdicts, lowered), contents.added
 
-    log, verdicts = Log(), Verdicts()
+
+def _compiled(
+    job: Lower, quantized: Program, contents: Contents, backend: Backend, repairs: Mapping[str, str]
+) -> tuple[Verdicts, Program | None]:
+    """There is no program if the verdicts are all that is wanted."""
+    model, region, log, verdicts = job.stored.model, job.region, Log(), Verdicts()
 
     @own_turn()
     def watch(graph: fx.Graph, preserved: Callable[[fx.Node], bool]) -> None:
@@ -122,25 +147,10 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
                 manager = lower_watched(exported, backend, partitioner, watch)
             materializer.check_sizes()
     except Decided:
-        return Answer(verdicts), {}
+        return verdicts, None
     del exported  # which holds the float weights
-
-    edge = _capture_edge(
-        manager.exported_program(), quantized, contents, backend, log, kernels, job.key
-    )
-    kernelless = {step.origin or "": step.op for step in _portable(edge) if not has_kernel(step.op)}
-    lowered = Lowered(
-        as_it_runs(quantized, backend),
-        edge,
-        output_names(source.returned, region.handoff),
-        _delegates(edge, model, region.units, verdicts),
-        *_qparams(quantized, source),
-        repairs,
-        rewrites,
-        kernelless,
-        b"",
-    )
-    return Answer(verdicts, lowered), contents.added
+    lowered = manager.exported_program()
+    return verdicts, _capture_edge(lowered, quantized, contents, backend, log, kernels, job.key)
 
 
 def prepare_region(
@@ -153,9 +163,7 @@ def prepare_region(
 
     def sample() -> list[Any]:
         assert job.samples
-        return next(
-            float_values(job.stored.model, contents, list(source.inputs), job.samples.calls())
-        )
+        return next(replayed(job.stored, job.samples, list(source.inputs)))
 
     program, rewrites = rewritten(
         quantized, contents, job.region.adapter, sample if job.samples else None
@@ -175,7 +183,7 @@ def _quantized(
     samples, stats = job.samples, job.stats
 
     def inputs() -> Iterator[list[Any]]:
-        return float_values(model, contents, list(source.inputs), samples.calls())
+        return replayed(job.stored, samples, list(source.inputs))
 
     def calibrate(prepared: fx.GraphModule) -> None:
         observers.calibrate(prepared, source, stats, inputs)

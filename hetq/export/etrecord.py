@@ -38,9 +38,7 @@ class _Record(Job):
         for node, number in zip(made, numbers.values(), strict=True):
             node.meta["debug_handle"] = number
         record = ETRecord(edge_dialect_program=edge)
-        record.add_executorch_program(
-            executorch_program(program, contents, model.state, model.writes, model.trees, handles)
-        )
+        record.add_executorch_program(executorch_program(program, contents, model, handles))
         record.save(file := io.BytesIO())
         return file.getvalue()
 

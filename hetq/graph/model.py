@@ -81,6 +81,10 @@ class Node:
     """In the Edge graph, the index in `Result.delegates` of the delegate that holds the node."""
     bodies: tuple[tuple[str, "Graph"], ...] = ()
     """A control flow op's sub-graphs, as (role, graph). They are placed with it, as one op."""
+    method: str = ""
+    """Empty if the model has only one, or for what all its methods share."""
+    twin: str | None = None
+    """The same node in another method. Rules know both by that one's name."""
 
     @property
     def module(self) -> str:
@@ -90,8 +94,25 @@ class Node:
 class Graph:
     """Nodes by name, each after the nodes that it reads."""
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
+    def __init__(self, nodes: Iterable[Node], whole: "Graph | None" = None) -> None:
         self.nodes: Mapping[str, Node] = {node.name: node for node in nodes}
+        self._whole = whole
+
+    @property
+    def whole(self) -> "Graph":
+        """What rules match: the graph with each method, if this one stands for several alike."""
+        return self._whole or self
+
+    @cached_property
+    def methods(self) -> Mapping[str, frozenset[str]]:
+        """The ops of each. Empty if there is only one."""
+        names = dict.fromkeys(node.method for node in self.nodes.values() if node.method)
+        return {name: frozenset(n.name for n in self.ops if n.method == name) for name in names}
+
+    @cached_property
+    def twins(self) -> Mapping[str, str]:
+        """For a node that another is the twin of, that other."""
+        return {node.twin: node.name for node in self.ops if node.twin}
 
     @cached_property
     def ops(self) -> tuple[Node, ...]:

@@ -11,6 +11,7 @@ MAX_UNPACKED_BYTES = 16 * 1024 * MIB
 MAX_EXPANSION = 100
 """How many times its own size an archive may unpack to, once that is over `MAX_GRAPH_BYTES`."""
 MAX_SAMPLES = 100_000
+MAX_TEXT_BYTES = 16 * MIB
 
 
 def check_ops(count: int, name: str) -> None:

@@ -4,15 +4,16 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from hetq.errors import InputError, nearest
 from hetq.resources import resource
 
-Prefix = Literal["demo", "hf", "timm", "torchvision"]
+Prefix = Literal["demo", "hf", "llm", "timm", "torchvision"]
 EXAMPLE = "example"
 """As data: the model's own example inputs, by the user's choice."""
 
+_CONTEXT = ",context="
 _SCHEMES: tuple[Prefix, ...] = get_args(Prefix)
 # One letter before a colon is a Windows drive, not a module or a scheme.
 _FACTORY = re.compile(r"(?P<place>.+\.py|\w[\w.]+):(?P<name>\w+)")
@@ -38,6 +39,15 @@ def parse_source(source: str | os.PathLike[str]) -> Source:
     return Source("file", text)
 
 
+def with_context(source: Any, context: int | None) -> Any:
+    """A language model's name holds its context, so that a saved project does too."""
+    if context is None:
+        return source
+    if not (isinstance(source, str) and source.startswith("llm:")):
+        raise InputError("Only an llm: model has a context.")
+    return f"{source.partition(_CONTEXT)[0]}{_CONTEXT}{context}"
+
+
 def runs_code(source: str) -> bool:
     """Whether the source is a factory, so that loading it runs Python code of its choosing."""
     factory = _FACTORY.fullmatch(source)
@@ -53,6 +63,8 @@ def files_of(source: str | os.PathLike[str]) -> tuple[Path, ...]:
     if kind == "factory":
         place = name.rpartition(":")[0]
         name = getattr(sys.modules.get(place), "__file__", None) or place
+    elif kind == "llm":
+        name = name.partition(_CONTEXT)[0]
     elif kind == "demo":
         return (demo_folder(name),)
     return (Path(name).resolve(),) if os.path.exists(name) else ()  # noqa: PTH110 (never raises)

@@ -1,13 +1,16 @@
 """A model and its data, as the rest of hetq takes them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from hetq.errors import InputError
+from hetq.ir.language import Language
 from hetq.ir.stored import Sample
 from hetq.plan import Plan
 
@@ -57,3 +60,21 @@ class Model:
     """What its publisher says about its images."""
     sources: tuple[Path, ...] = ()
     """The files or the folder that it was read from."""
+    more_examples: tuple[Sample, ...] = ()
+    """A call of each further method, or more of a language model's text."""
+    methods: Mapping[str, "Model"] = field(default_factory=dict)
+    """If it has any, `program` is that of the first."""
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    """What each constant method returns."""
+    language: Language | None = None
+    tokenizer: Any = None
+
+    @property
+    def examples(self) -> list[Sample]:
+        return [] if self.example is None else [self.example, *self.more_examples]
+
+    def require_plain(self, what: str) -> None:
+        """Refuses what works only for one `forward` with nothing behind it."""
+        if self.methods or self.language:
+            kind = "a language model" if self.language else "a model with methods"
+            raise InputError(f"{what} is not available for {kind}.")

@@ -117,12 +117,7 @@ class Capture:
             custom=map_leaves(node.meta.get("custom"), (), repr),
             parameters=ops.parameters_of(node.target),
         )
-        if step.base in ops.QDQ:
-            return replace(step, qparams=qparams_of(step, self._elements))
-        return step
-
-    def _elements(self, weight: Weight) -> Any:
-        return self._contents[weight.key].flatten().tolist()
+        return with_qparams(step, self._contents)
 
     def _of_qdq(self, node: fx.Node) -> Spec | None:
         """Converting adds q/dq nodes without values."""
@@ -153,6 +148,19 @@ class Capture:
                     self._ranges[symbol] = node.shape_env.var_to_range[symbol]
             return int(expr) if expr.is_Integer else expr
         return value
+
+
+def with_qparams(step: Step, contents: Contents) -> Step:
+    """Those of a q/dq step, from its arguments."""
+    if step.base not in ops.QDQ:
+        return step
+    return replace(
+        step,
+        qparams=qparams_of(
+            step,
+            lambda w: contents[w.key].flatten()[: 4096 if len(w.spec.shape) > 1 else None].tolist(),
+        ),
+    )
 
 
 def _channels_last(tensor: torch.Tensor) -> bool:

@@ -18,7 +18,11 @@ def describe(
     program: Program, user: Graph | None = None, delegates: Mapping[str, int] = {}
 ) -> Graph:
     """`user` lends its modules and source lines, by origin. `delegates` is by step name."""
-    return Graph(_nodes(program, user, delegates))
+    nodes = _nodes(program, user, delegates)
+    if user and user.methods:
+        methods = {name: node.method for name, node in user.nodes.items()}
+        nodes = (replace(node, method=methods.get(node.origin or "", "")) for node in nodes)
+    return Graph(nodes)
 
 
 def _nodes(program: Program, user: Graph | None, delegates: Mapping[str, int]) -> Iterator[Node]:

@@ -1,7 +1,7 @@
 """The user's model in the form that can be cut anywhere: no op writes to a tensor."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,14 +10,18 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from hetq.errors import InputError
+from hetq.graph.model import Graph
 from hetq.ir import ops
 from hetq.ir.capture import Capture, lifted_tensors
+from hetq.ir.describe import describe
+from hetq.ir.language import ATTENTION, Language
 from hetq.ir.materialize import Materializer
 from hetq.ir.program import GETITEM, Program, Ref, Spec, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.trees import map_leaves
 from hetq.upstream.torch_names import pytree, schema_of
 
+FORWARD = "forward"
 _WRITES = (
     OutputKind.BUFFER_MUTATION,
     OutputKind.USER_INPUT_MUTATION,
@@ -35,6 +39,63 @@ class FloatModel:
     writes: tuple[str, ...]
     trees: tuple[str, str] | None = None
     """How inputs and outputs nest, serialized."""
+    methods: Mapping[str, "FloatModel"] = field(default_factory=dict)
+    """If it has any, the program is all of theirs, and each sample begins with a method's name."""
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    """What each constant method of the `.pte` returns."""
+    language: Language | None = None
+
+    @property
+    def each(self) -> Mapping[str, "FloatModel"]:
+        """By the names that they have in the `.pte`."""
+        return self.methods or {FORWARD: self}
+
+    @property
+    def remembers(self) -> bool:
+        """Whether a sample's outputs depend on the samples before it."""
+        return bool(self.state or (self.language and self.methods))
+
+    def called(self, sample: Sequence[Any]) -> tuple[str, Sequence[Any]]:
+        """A sample's method, and its inputs."""
+        return (sample[0], sample[1:]) if self.methods else (FORWARD, sample)
+
+    def having(self, names: Collection[str]) -> list[str]:
+        """The methods that have all of these tensors."""
+        return [n for n, own in self.each.items() if own.program.values.keys() >= set(names)]
+
+    def part(self, program: Program, method: str) -> Program:
+        """One method of a program that has this model's signature."""
+        if not self.methods:
+            return program
+        own, (written, given) = self.methods[method].program, self._positions(method)
+        part = program.returning(program.outputs[n] for n in (*written, *given))
+        symbols = {s: b for s, b in program.symbols.items() if s in own.symbols or not b.example}
+        return replace(part, inputs={n: program.inputs[n] for n in own.inputs}, symbols=symbols)
+
+    def among_all(self, method: str, outputs: Sequence[Any]) -> tuple[Any, ...]:
+        """One method's outputs at their positions in the model's, with None for the rest."""
+        if not self.methods:
+            return tuple(outputs)
+        given = dict(zip(self._positions(method)[1], outputs, strict=True))
+        return tuple(map(given.get, range(len(self.writes), len(self.program.outputs))))
+
+    def _positions(self, method: str) -> tuple[range, range]:
+        """Among the program's outputs: of the method's writes, and of what it returns."""
+        own = self.methods[method]
+        before = list(self.methods.values())[: list(self.methods).index(method)]
+        written = sum(len(other.writes) for other in before)
+        given = len(self.writes) + sum(len(other.outputs) for other in before)
+        return range(written, written + len(own.writes)), range(given, given + len(own.outputs))
+
+    @cached_property
+    def method_of(self) -> Mapping[str, str]:
+        """By unit. Empty if there is only one method."""
+        return {unit: name for name, own in self.methods.items() for unit in own.steps}
+
+    @cached_property
+    def fused(self) -> frozenset[str]:
+        """The units that run on ExecuTorch's own attention kernel, wherever they are placed."""
+        return frozenset(self.units[s.name] for s in self.program.steps if s.base == ATTENTION)
 
     @cached_property
     def quantized(self) -> bool:
@@ -136,10 +197,9 @@ class FloatModel:
 class SourceModel:
     """The user's program as it was exported."""
 
-    def __init__(self, exported: ExportedProgram) -> None:
-        self.weights = dict(lifted_tensors(exported).values())
+    def __init__(self, exported: ExportedProgram, contents: Contents | None = None) -> None:
         self._exported = exported
-        self.contents = Contents(self.weights)
+        self.contents = contents or Contents(dict(lifted_tensors(exported).values()))
         self._captured = _capture(exported, self.contents, original=True)
 
     @property
@@ -147,6 +207,9 @@ class SourceModel:
         """With the outputs that the user sees."""
         program = self._captured.program
         return replace(program, outputs=program.outputs[len(self._captured.writes) :])
+
+    def graph(self) -> Graph:
+        return describe(self.program)
 
     def functional(self) -> FloatModel:
         model = self._captured

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hetq.ir import ops
+from hetq.ir.language import ATTENTION, Caches, attend
 from hetq.ir.program import DELEGATE, Program, Ref, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.trees import leaves, map_leaves
@@ -16,6 +17,7 @@ class Interpreter:
 
     def __init__(self, contents: Contents) -> None:
         self.contents = contents
+        self._caches: Caches = {}
 
     @torch.no_grad()
     def run(self, program: Program, inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -39,6 +41,8 @@ class Interpreter:
     def call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if step.op == DELEGATE:  # simulated, by the ops that it was compiled from
             return self.run(args[0].body, args[1:])
+        if step.base == ATTENTION:
+            return attend(self._caches, *args, **kwargs)
         return (EAGER.get(step.op) or ops.resolve(step.op))(*args, **kwargs)
 
 

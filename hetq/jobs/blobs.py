@@ -1,15 +1,17 @@
 """Values whose tensors are in a file, known by its hash. A job carries only the reference."""
 
+import io
 import math
 import mmap
 import os
 import pickle
 import shutil
 import tempfile
+import threading
 import uuid
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -48,29 +50,16 @@ class Blob(Sequence[Any]):
 
     @staticmethod
     def write(values: Iterable[Any]) -> "Blob":
-        digest, path = xxhash.xxh3_128(), _new_file()
-
-        @scratch_space()
-        def append(data: Any) -> int:
-            offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
-            while data:
-                data = data[file.write(data) :]
-            return offset
-
-        def store(tensor: torch.Tensor) -> _Stored:
-            digest.update(data := raw(tensor))
-            return _Stored(append(data), tensor.dtype, tuple(tensor.shape))
-
+        path = _new_file()
         try:
             with path.open("wb", buffering=0) as file:
-                index = [map_leaves(value, torch.Tensor, store) for value in values]
-                index_at = append(pickle.dumps(index))
+                return _write(values, file).owning(path)
         except BaseException:
             path.unlink(missing_ok=True)
             raise
-        digest.update(repr(index).encode())
-        blob = Blob(digest.hexdigest(), str(path), len(index), index_at)
-        weakref.finalize(blob, path.unlink, missing_ok=True)
+
+    def owning(self, path: Path) -> "Blob":
+        weakref.finalize(blob := replace(self, path=str(path)), path.unlink, missing_ok=True)
         return blob
 
     def __len__(self) -> int:
@@ -97,6 +86,51 @@ class Blob(Sequence[Any]):
         return map_leaves(_index(self.path, self.index_at)[position], _Stored, tensor)
 
 
+class Parcel:
+    """A blob that is pickled with its bytes, so that it can leave a worker and enter the cache."""
+
+    def __init__(self, blob: Blob, data: bytes | None) -> None:
+        self._blob, self._data, self._lock = blob, data, threading.Lock()
+
+    @staticmethod
+    def of(values: Iterable[Any]) -> "Parcel":
+        blob = _write(values, file := io.BytesIO())
+        return Parcel(blob, file.getvalue())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._lock:
+            return Parcel, (self._blob, self._data or Path(self._blob.path).read_bytes())
+
+    def unpack(self) -> Blob:
+        """Moves the bytes from memory to a file of this process's own, the first time."""
+        with self._lock, scratch_space():
+            if self._data:
+                blob = self._blob.owning(path := _new_file())
+                path.write_bytes(self._data)
+                self._blob, self._data = blob, None
+            return self._blob
+
+
+def _write(values: Iterable[Any], file: Any) -> Blob:
+    digest = xxhash.xxh3_128()
+
+    @scratch_space()
+    def append(data: Any) -> int:
+        offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+        while data:
+            data = data[file.write(data) :]
+        return offset
+
+    def store(tensor: torch.Tensor) -> _Stored:
+        digest.update(data := raw(tensor))
+        return _Stored(append(data), tensor.dtype, tuple(tensor.shape))
+
+    index = [map_leaves(value, torch.Tensor, store) for value in values]
+    index_at = append(pickle.dumps(index))
+    digest.update(repr(index).encode())
+    return Blob(digest.hexdigest(), "", len(index), index_at)
+
+
 def _read(file: Any, stored: _Stored) -> torch.Tensor:
     file.seek(stored.offset)
     file.readinto(raw(tensor := torch.empty(stored.shape, dtype=stored.dtype)))
@@ -112,14 +146,14 @@ def _index(path: str, offset: int) -> list[Any]:
 
 @scratch_space()
 def _new_file() -> Path:
-    """In this process's own folder. A killed process cannot remove its folder, so others do."""
-    for folder in Path(tempfile.gettempdir()).glob("hetq-scratch-*-*"):
-        owner = folder.name.split("-")[2]
-        if owner.isdigit() and not psutil.pid_exists(int(owner)):
-            shutil.rmtree(folder, ignore_errors=True)
     return Path(_folder(tempfile.gettempdir()).name, uuid.uuid4().hex)
 
 
 @cache
 def _folder(parent: str) -> tempfile.TemporaryDirectory[str]:
+    """This process's own. A killed process cannot remove its folder, so the next one does."""
+    for folder in Path(parent).glob("hetq-scratch-*-*"):
+        owner = folder.name.split("-")[2]
+        if owner.isdigit() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(folder, ignore_errors=True)
     return tempfile.TemporaryDirectory(None, f"hetq-scratch-{os.getpid()}-", parent, True)

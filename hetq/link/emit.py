@@ -1,20 +1,26 @@
 """An Edge program to the bytes of a `.pte`. This runs in a worker."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
+from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
 from executorch.exir.lowered_backend_module import LoweredBackendModule
+from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch import fx
+from torch.export import ExportedProgram
 
 import hetq.upstream.runtime  # noqa: F401  (the emitter needs the quantized kernels' out variants)
 from hetq.backends import DelegateCode
 from hetq.ir import ops
+from hetq.ir.float_model import FloatModel
 from hetq.ir.inlining import inlined, kernels_of
 from hetq.ir.materialize import Materializer
-from hetq.ir.program import DELEGATE, Compiled, Program, Step, Weight
+from hetq.ir.program import DELEGATE, Compiled, Program, Ref, Step
 from hetq.ir.tensors import Contents
+from hetq.link.attention import fused
 from hetq.upstream.private_names import load_trees, unverified
 
 _CONFIG = unverified()
@@ -42,28 +48,43 @@ def edge_verifiers() -> list[Any]:
     return [EXIREdgeDialectVerifier(_CONFIG, class_only=True)]
 
 
-def emit(
-    edge: Program,
-    contents: Contents,
-    state: Mapping[str, Weight] = {},
-    writes: Sequence[str] = (),
-    trees: tuple[str, str] | None = None,
-) -> bytes:
-    return executorch_program(edge, contents, state, writes, trees).buffer
+def emit(edge: Program, contents: Contents) -> bytes:
+    return executorch_program(edge, contents).buffer
 
 
 def executorch_program(
     edge: Program,
     contents: Contents,
-    state: Mapping[str, Weight],
-    writes: Sequence[str],
-    trees: tuple[str, str] | None,
+    model: FloatModel | None = None,
     handles: Mapping[str, Sequence[int]] = {},
 ) -> ExecutorchProgramManager:
-    """`handles` has debug handles by step: one for an op, and those of its ops for a delegate.
+    """`edge` has the signature of `model`, if there is one, and so its methods and state.
 
+    `handles` has debug handles by step: one for an op, and those of its ops for a delegate.
     Each kernel of a run gets one of the handles of the call that stands for the run.
     """
+    model = model or FloatModel(edge, {}, ())
+    made = {
+        name: _method(model.part(edge, name), contents, own, handles)
+        for name, own in model.each.items()
+    }
+    config = ExecutorchBackendConfig()
+    if model.methods and model.remembers:
+        config.memory_planning_pass = MemoryPlanningPass(share_mutable_buffers=True)
+    with ExitStack() as stack:
+        for materializer, _ in made.values():
+            stack.enter_context(materializer.for_every_size())
+        programs = {name: exported for name, (_, exported) in made.items()}
+        manager = EdgeProgramManager(programs, dict(model.constants) or None, _CONFIG)
+        emitted = manager.to_executorch(config)
+    for materializer, _ in made.values():
+        materializer.check_sizes()
+    return emitted
+
+
+def _method(
+    edge: Program, contents: Contents, model: FloatModel, handles: Mapping[str, Sequence[int]]
+) -> tuple[Materializer, ExportedProgram]:
     edge, held_by = inlined(edge, kernels_of)
 
     def delegate(compiled: Compiled, outputs: Callable[[], Any]) -> LoweredBackendModule:
@@ -77,15 +98,16 @@ def executorch_program(
             list(code.scratch_specs),
         )
 
+    edge, caches, blank = fused(edge, contents)
+    state = {**caches, **model.state}
+    # What a kernel or another method writes to is state only if it is declared to be written.
+    kept = [name for name in state if name not in model.writes]
+    edge = replace(edge, outputs=(*map(Ref, kept), *edge.outputs))
     materializer = Materializer(edge, contents, delegate)
-    exported = materializer.exported(
-        state,
-        writes,
-        trees and load_trees(trees),
-        edge_verifiers(),
-    )
+    trees = model.trees and load_trees(model.trees)
+    exported = materializer.exported(state, [*kept, *model.writes], trees, edge_verifiers())
     for node in exported.graph.find_nodes(op="placeholder"):
-        if node.name in state:
+        if node.name in state.keys() - blank:
             # Otherwise a mutable buffer starts as whatever the runtime's memory holds.
             node.meta["et_init_buffer"] = True
     calls = (node for node in exported.graph.nodes if node.op == "call_function")
@@ -97,10 +119,7 @@ def executorch_program(
             node.meta["debug_handle"] = handles[step.name][0]
         elif (call := held_by.get(step.name)) and handles.get(call.name):
             node.meta["debug_handle"] = _handle_of(step, call.args[0].body, handles[call.name])
-    with materializer.for_every_size():
-        emitted = EdgeProgramManager(exported, compile_config=_CONFIG).to_executorch()
-    materializer.check_sizes()
-    return emitted
+    return materializer, exported
 
 
 def _handle_of(kernel: Step, body: Program, handles: Sequence[int]) -> int:

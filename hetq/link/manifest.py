@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -25,30 +25,35 @@ class Manifest:
     arena_bytes: int
     constant_bytes: int
     """Of the weights that kernels read. A delegate holds its own."""
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    """Inputs that the model writes to come first."""
+    ports: Mapping[str, tuple[tuple[Port, ...], tuple[Port, ...]]]
+    """Each method's inputs and outputs. Among the outputs, inputs that it writes to come first."""
 
 
-def manifest(program: Any) -> Manifest:
-    [method] = program.execution_plan
-    values = [each.val for each in method.values]
+def manifest(program: Any, names: Collection[str]) -> Manifest:
+    """`names` are those of the methods that compute something."""
+    methods = [method for method in program.execution_plan if method.name in names]
     kernels = defaultdict(list)
-    for name in sorted({f"{op.name}.{op.overload}".rstrip(".") for op in method.operators}):
+    operators = (op for method in methods for op in method.operators)
+    for name in sorted({f"{op.name}.{op.overload}".rstrip(".") for op in operators}):
         kernels[library_of(name)].append(name)
     constants = {
         (value.data_buffer_idx, value.allocation_info is None): _port(value).nbytes
-        for value in values
+        for value in (each.val for method in methods for each in method.values)
         if getattr(value, "data_buffer_idx", 0)
     }
+    # The first arena is reserved, and those after the second hold the state that methods share.
+    sizes = [method.non_const_buffer_sizes for method in methods]
     return Manifest(
-        tuple(sorted({delegate.id for delegate in method.delegates})),
+        tuple(sorted({delegate.id for method in methods for delegate in method.delegates})),
         {library: tuple(names) for library, names in sorted(kernels.items())},
-        sum(method.non_const_buffer_sizes[1:]),  # the first is reserved
+        sum(sum(each[1:2]) for each in sizes) + max(sum(each[2:]) for each in sizes),
         sum(constants.values()),
-        tuple(_port(values[index]) for index in method.inputs),
-        tuple(_port(values[index]) for index in method.outputs),
+        {m.name: (_ports(m, m.inputs), _ports(m, m.outputs)) for m in methods},
     )
+
+
+def _ports(method: Any, indices: Sequence[int]) -> tuple[Port, ...]:
+    return tuple(_port(method.values[index].val) for index in indices)
 
 
 def library_of(operator: str) -> str:

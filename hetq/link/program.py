@@ -10,8 +10,10 @@ from hetq.ir.float_model import FloatModel
 from hetq.ir.program import Program
 from hetq.ir.stored import StoredModel
 from hetq.ir.tensors import Contents
+from hetq.jobs.blobs import Blob
 from hetq.jobs.job import key_of
 from hetq.link.splice import splice, step_name
+from hetq.partition.answers import Lowered, Region
 from hetq.partition.settle import Part
 
 
@@ -21,12 +23,19 @@ class Linked:
     key: str
     """Of the regions, and of the samples that calibrated them."""
     program: Program = field(repr=False)
-    extra: tuple[bytes, ...] = field(repr=False)
+    extra: tuple[Blob, ...] = field(repr=False)
     adapters: Mapping[str, Adapter] = field(repr=False)
     """By the name of the step that calls a delegate."""
 
     def contents(self) -> Contents:
         return self.stored.with_added(self.extra)
+
+
+def alone(engine: Engine, region: Region, lowered: Lowered) -> Linked:
+    """One region as a program by itself."""
+    adapters = dict.fromkeys(lowered.delegates, region.adapter)
+    key = key_of(engine.samples, region)
+    return Linked(engine.stored, key, lowered.edge, (lowered.contents.unpack(),), adapters)
 
 
 def spliced(
@@ -46,5 +55,5 @@ def link(
         for call in part.lowered.delegates
     }
     key = key_of(engine.samples, parts, sorted(ends), stage)
-    extra = tuple(part.lowered.contents for part in parts)
+    extra = tuple(part.lowered.contents.unpack() for part in parts)
     return Linked(engine.stored, key, spliced(engine.model, parts, ends, stage), extra, adapters)

@@ -7,10 +7,12 @@ from typing import Literal
 from hetq.backends.registry import Adapter
 from hetq.graph.model import QParams
 from hetq.ir.program import Program
+from hetq.jobs.blobs import Parcel
 
 Cause = Literal[
     "rejected",
     "guarded",
+    "fused",
     "undecomposed",
     "raised",
     "unrunnable",
@@ -106,8 +108,8 @@ class Lowered:
     """What an op became, so that the target takes more of it."""
     kernelless: Mapping[str, str]
     """The operator that is left with no runtime kernel, by op."""
-    contents: bytes = field(repr=False)
-    """The new weights and the compiled code, pickled: only workers open it."""
+    contents: Parcel = field(repr=False)
+    """The new weights and the compiled code."""
 
 
 @dataclass(frozen=True)

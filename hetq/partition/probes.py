@@ -21,7 +21,7 @@ _CONTEXT = 3
 class Probes:
     def __init__(self, model: FloatModel) -> None:
         self._model = model
-        order = list(model.reads)
+        order = [unit for unit in model.reads if unit not in model.fused]
         self._blocks: dict[str, tuple[str, ...]] = {}
         """The units to probe, by their structure's hash."""
         self._stand_in: dict[str, tuple[str, str]] = {}
@@ -44,7 +44,9 @@ class Probes:
     ) -> dict[str, Region]:
         """The probes that are still needed for these units, or for all, by block."""
         shapes = (
-            self._blocks if units is None else {self._stand_in[unit][0]: None for unit in units}
+            self._blocks
+            if units is None
+            else {self._stand_in[unit][0]: None for unit in units if unit in self._stand_in}
         )
         return {
             shape: Region(
@@ -58,13 +60,13 @@ class Probes:
         self._known[adapter][shape] = verdicts
 
     def unknown(self, adapter: Adapter, unit: str) -> bool:
-        return self._stand_in[unit][0] not in self._known[adapter]
+        return unit in self._stand_in and self._stand_in[unit][0] not in self._known[adapter]
 
     def guess(self, region: Region) -> Verdicts:
         """A unit that has not been probed is taken to be accepted."""
         known = self._known[region.adapter]
         rejected, partly = {}, {}
-        for unit in region.units:
+        for unit in filter(self._stand_in.__contains__, region.units):
             shape, twin = self._stand_in[unit]
             if verdicts := known.get(shape):
                 if twin in verdicts.rejected:

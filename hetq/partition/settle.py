@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from hetq.backends import registry
 from hetq.backends.registry import Adapter
 from hetq.calibrate.guards import Guards
+from hetq.ir.float_model import FloatModel
 from hetq.partition.answers import Answer, Lowered, Region, Rejection
 from hetq.partition.regions import cut
 from hetq.plan import PORTABLE, Plan
 
 _NOWHERE = ""
 """Where a unit goes when even portable kernels fail on it. No target has this name."""
+_FUSED = Rejection("fused", "attention with a cache runs on ExecuTorch's fused CPU kernel")
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ Answerer = Callable[[Sequence[Region]], Mapping[Region, Answer]]
 
 
 def settle(
+    model: FloatModel,
     reads: Mapping[str, Sequence[str]],
     plan: Plan,
     requested: Mapping[str, str],
@@ -87,6 +90,9 @@ def settle(
         last = target in (plan.default, PORTABLE, _NOWHERE)
         return Region(adapter, units, floats, last and adapter.kind.takes_float)
 
+    for unit in model.fused.intersection(where):
+        if adapters[where[unit]] != adapters[PORTABLE]:
+            moves[unit], where[unit] = (Departure(where[unit], _FUSED),), PORTABLE
     while True:
         for unit in filter(where.__contains__, guards.at_8_bits):
             while not (adapter := adapters[where[unit]]).kind.takes_float and unit in guards.on(
@@ -94,7 +100,8 @@ def settle(
             ):
                 reason = f"it must stay in float: {guards.on(adapter)[unit]}"
                 move(unit, Rejection("guarded", reason, needs_more_bits=unit not in guards.always))
-        cuts = [(target, region(target, units)) for target, units in cut(reads, where)]
+        labels = {unit: (model.method_of.get(unit), target) for unit, target in where.items()}
+        cuts = [(target, region(target, units)) for (_, target), units in cut(reads, labels)]
         regions = [region for target, region in cuts if target != _NOWHERE]
         answers = answerer(regions)
         unsettled = [r for r in regions if r in answers and not answers[r].verdicts.settled(r)]

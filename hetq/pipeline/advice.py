@@ -55,15 +55,17 @@ class Adviser:
             # Each such fix lowers this measure, so no chain of them comes back to its start.
             return _disorder(after) < _disorder(before)
         # A prediction knows nothing of accuracy. It can only tell that a fix changes nothing.
-        shifts = any(node.actual != before.nodes[n].actual for n, node in after.nodes.items())
+        shifts = any(
+            node.actual != before.nodes.get(n, node).actual for n, node in after.nodes.items()
+        )
         return shifts or not moves or _fallbacks(after) < _fallbacks(before)
 
     def _moves(self, fixed: Build) -> dict[str, str]:
-        return {n: t for n, t in fixed.requested.items() if t != self.now.requested[n]}
+        return {n: t for n, t in fixed.requested.items() if t != self.now.requested.get(n, t)}
 
     def _probe(self, fixed: Build, moves: Mapping[str, str], work: Work) -> None:
         """An op that has not been probed would count as taken."""
-        engine, adapters = fixed.workload.engine, registry.adapters(fixed.fitted)
+        engine, adapters = fixed.engine, registry.adapters(fixed.fitted)
         for target in set(moves.values()):
             units = [n for n, t in moves.items() if t == target and n in engine.model.reads]
             engine.probe({adapters[target]: units}, work)

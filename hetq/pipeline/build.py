@@ -7,8 +7,10 @@ from functools import cached_property
 from hetq.analysis import findings
 from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify import limits
+from hetq.analysis.verify.tally import Evaluation, Text
 from hetq.analysis.verify.verifier import Verification, Verifier
 from hetq.backends import registry
+from hetq.compile.engine import Engine
 from hetq.errors import InputError, Superseded, nearest
 from hetq.graph.model import Graph
 from hetq.jobs.job import Work
@@ -38,16 +40,37 @@ class Build:
     workload: ModelWithData
 
     @staticmethod
-    def of(graph: Graph, plan: Plan, workload: ModelWithData) -> "Build":
-        return Build(graph, plan, validated(plan, graph), workload)
+    def of(plan: Plan, workload: ModelWithData) -> "Build":
+        """A language model has one graph and one method while the CPU runs both of its own alike."""
+        graph, requested = workload.graph, validated(plan, workload.graph)
+        if twins := graph.whole.twins:
+            adapters = registry.adapters(plan)
+            alike = all(requested[one] == requested[other] for one, other in twins.items())
+            if alike and all(adapters[name].kind.on_cpu for name in set(requested.values())):
+                requested = {name: requested[name] for name in twins}
+            else:
+                graph = graph.whole
+        return Build(graph, plan, requested, workload)
+
+    @property
+    def engine(self) -> Engine:
+        engine = self.workload.engine
+        return engine.apart if self.graph.twins else engine
+
+    @property
+    def evaluation(self) -> Evaluation:
+        data, engine = self.workload.evaluation, self.workload.engine
+        if not engine.model.language:
+            return data
+        return replace(data, samples=self.engine.samples, text=Text(engine.stored, data.samples))
 
     def with_plan(self, plan: Plan) -> "Build":
-        return Build.of(self.graph, plan, self.workload)
+        return Build.of(plan, self.workload)
 
     @cached_property
     def fitted(self) -> Plan:
         """The plan that is compiled: the user's, with the options that are implied."""
-        return registry.fitted(self.plan, bool(self.workload.engine.model.input_symbols))
+        return registry.fitted(self.plan, bool(self.engine.model.input_symbols))
 
     def require_backends(self) -> None:
         adapters = registry.adapters(self.plan)
@@ -56,17 +79,17 @@ class Build:
                 raise InputError(f"The target {name} needs {missing}.")
 
     def preview(self, nodes: Collection[str]) -> dict[str, Preview]:
-        engine, adapters = self.workload.engine, registry.adapters(self.fitted)
+        engine, adapters = self.engine, registry.adapters(self.fitted)
         return {name: engine.preview(adapter, nodes) for name, adapter in adapters.items()}
 
     def predict(self) -> PlacedModel:
-        partition, real = self.workload.engine.predict(self.fitted, self.requested)
+        partition, real = self.engine.predict(self.fitted, self.requested)
         return self._situation(partition, "confirmed" if real else "predicted")
 
     def confirm(self, work: Work) -> PlacedModel:
         self.require_backends()
         self.workload.require_samples()
-        partition = self.workload.engine.confirm(self.fitted, self.requested, work)
+        partition = self.engine.confirm(self.fitted, self.requested, work)
         if not work.current():
             raise Superseded
         for part in partition.parts:
@@ -76,7 +99,7 @@ class Build:
         return self._situation(partition, "confirmed")
 
     def link(self, confirmed: PlacedModel, work: Work) -> PlacedModel:
-        partition, handoffs = hand_off(self.workload.engine, self.plan, confirmed.partition, work)
+        partition, handoffs = hand_off(self.engine, self.plan, confirmed.partition, work)
         return replace(confirmed, partition=partition, state="verified", linked=handoffs)
 
     def verify(
@@ -86,13 +109,12 @@ class Build:
         explain: bool = True,
         command: Command | None = None,
     ) -> Verified:
-        workload = self.workload
-        if workload.engine.forget_mended(work):
+        if self.engine.forget_mended(work):
             confirmed = self.confirm(work)
         if not (result := self.result(confirmed)).ok:
             return Verified(result, confirmed)
         linked = self.link(confirmed, work)
-        verifier = Verifier(workload.engine, confirmed, linked, workload.evaluation, work)
+        verifier = Verifier(self.engine, confirmed, linked, self.evaluation, work)
         if (found := verifier.verify(explain, command)).moved:
             return self.verify(self.confirm(work), work, explain, command)
         if not work.current():
@@ -121,7 +143,7 @@ class Build:
         def takers(nodes: Collection[str]) -> list[str]:
             return [name for name, seen in self.preview(nodes).items() if seen.taken == len(nodes)]
 
-        engine = self.workload.engine
+        engine = self.engine
         return PlacedModel(
             self.graph,
             engine.model,

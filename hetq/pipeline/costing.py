@@ -29,7 +29,7 @@ def costs(
         trace = _recorded(now, work, command, mhz)
         silent = f"The command {command.name} wrote no ETDump, so no time here is from it."
         notes = notes if trace else (silent,)
-    found = cost.costs(now.workload.engine, now.link(now.confirm(work), work), work, trace)
+    found = cost.costs(now.engine, now.link(now.confirm(work), work), work, trace)
     return replace(found, notes=(*found.notes, *notes))
 
 
@@ -40,8 +40,8 @@ def _recorded(now: Build, work: Work, command: Command, mhz: float) -> cost.Trac
     if not (found and found.pte and found.needs):
         why = result.obstacle.message
         raise HetqError(f"The plan gives no program for {command.name} to run. {why}")
-    engine = now.workload.engine
+    engine = now.engine
     device = OnDevice(command, engine, found.pte, found.needs, work)
-    if (etdump := device.etdump(now.workload.evaluation.samples, cost.MOST_BYTES + 1)) is None:
+    if (etdump := device.etdump(now.evaluation.samples, cost.MOST_BYTES + 1)) is None:
         return None
     return replace(cost.Trace.read(etdump, mhz), source=f"measured by the command {command.name}")

@@ -1,26 +1,32 @@
 """A project's model with the data in force. All that is slow to make is made on first use."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify.tally import Evaluation
 from hetq.compile.engine import Engine
 from hetq.compile.lowerable import LowerableModel
 from hetq.errors import InputError, Superseded
-from hetq.graph.model import QParams
+from hetq.graph.model import Graph, QParams
 from hetq.inputs.data.load import DataSource, load_data
 from hetq.inputs.metrics import Metric
 from hetq.inputs.values import Model
 from hetq.ir import ops
 from hetq.ir.float_model import SourceModel
+from hetq.ir.methods import SourceMethods, graph_apart
+from hetq.ir.stored import Sample
 from hetq.jobs.cache import Cache, cache_folder
 from hetq.jobs.pool import shared_workers
 from hetq.jobs.scheduler import Scheduler
 from hetq.partition.settle import Part
 from hetq.results.result import UNCALIBRATED, Finding
+
+_SHORT = 16
 
 
 class OpenModel:
@@ -29,17 +35,23 @@ class OpenModel:
     def __init__(self, model: Model, executor: Executor | None, metric: Metric | None) -> None:
         self.model = model
         self.metric = metric
-        self.source = SourceModel(model.program)
+        methods = {name: each.program for name, each in model.methods.items()}
+        self.source = SourceMethods(methods) if methods else SourceModel(model.program)
+        self.graph = self.source.graph()
+        if model.language and isinstance(self.source, SourceModel):
+            whole = graph_apart(self.source.program, model.language.chunk)
+            self.graph = Graph(self.graph.nodes.values(), whole)
         self.closed = False
         self.lock = threading.RLock()
         self._executor = executor
         self._cache = Cache(cache_folder() / "results")
         self._lowerable: LowerableModel | None = None
 
-    def engine(self, workload: "ModelWithData") -> Engine:
-        self._lowerable = self._lowerable or LowerableModel(self.source)
-        example = self.model.example
-        samples = workload.data.samples if workload.data else [] if example is None else [example]
+    def engine(self, samples: Sequence[Sample]) -> Engine:
+        if not self._lowerable:
+            given = {"constants": self.model.constants, "language": self.model.language}
+            model = replace(self.source.functional(), **given)  # type: ignore[arg-type]
+            self._lowerable = LowerableModel(model, self.source.contents)
         return Engine(
             self._lowerable, samples, Scheduler(self._executor or shared_workers(), self._cache)
         )
@@ -56,9 +68,14 @@ class ModelWithData:
         # A demo's evaluation data goes only with its own calibration data.
         own = model.eval_data if data is None else None
         self.eval_data = own if eval_data is None else load_data(eval_data, model)
+        self._samples = self.data.samples if self.data else model.examples
+        self._unseen = self.eval_data.samples if self.eval_data else None
+        if model.language:
+            self._samples, self._unseen = _divided(self._samples, self._unseen)
         self.started: Engine | None = None
         self.remembered: dict[object, dict[str, QParams]] = {}
         """By adapter, the output qparams that lowerings have found."""
+        self.graph = subject.graph
         self._subject = subject
         self._evaluation: Evaluation | None = None
 
@@ -67,7 +84,7 @@ class ModelWithData:
         with self._subject.lock:
             if self._subject.closed:
                 raise Superseded("The project is closed.")
-            self.started = self.started or self._subject.engine(self)
+            self.started = self.started or self._subject.engine(self._samples)
             return self.started
 
     @property
@@ -83,12 +100,12 @@ class ModelWithData:
     @property
     def evaluation(self) -> Evaluation:
         engine = self.engine
-        if self.eval_data is None:
+        if self._unseen is None:
             return self.calibration
         if self._evaluation is None:
-            samples = engine.with_extremes(self.eval_data.samples)
+            samples = engine.with_extremes(self._unseen)
             held_out = samples.given != engine.samples.given
-            labels = self.eval_data.labels
+            labels = self.eval_data.labels if self.eval_data else None
             self._evaluation = Evaluation(samples, labels, held_out, self._subject.metric)
         return self._evaluation
 
@@ -112,6 +129,21 @@ class ModelWithData:
     def retire(self) -> None:
         if self.started:
             self.started.jobs.close()
+
+
+def _divided(
+    windows: Sequence[Sample], unseen: Sequence[Sample] | None
+) -> tuple[Sequence[Sample], Sequence[Sample] | None]:
+    """A text's windows that calibrate, and those that judge: every fourth, unless others are given.
+
+    The first sample is run for each region, so it is a short one.
+    """
+    own: list[Any] = list(windows)
+    if unseen is None and len(own) > 1:
+        unseen = own[1::4]
+        del own[1::4]
+    tokens, position = own[0]
+    return [(tokens[:, :_SHORT], position), *own], unseen
 
 
 def _static(part: Part) -> bool:

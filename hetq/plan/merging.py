@@ -51,6 +51,6 @@ def _renamed(rule: Rule, names: dict[str, str]) -> Rule:
 
 def _within(rule: Rule, earlier: Rule) -> bool:
     """Whether it is the earlier rule, or what later ones have left of that."""
-    kinds = ("modules", "nodes", "ops")
+    kinds = ("methods", "modules", "nodes", "ops")
     narrower = all(set(getattr(rule, kind)) <= set(getattr(earlier, kind)) for kind in kinds)
     return narrower and rule.target == earlier.target

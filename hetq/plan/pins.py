@@ -10,18 +10,19 @@ from hetq.plan.schema import Plan
 
 
 @lru_cache(maxsize=2)
-def _kin(graph: Graph) -> Mapping[tuple[str, str], Mapping[str, int]]:
+def _kin(graph: Graph) -> Mapping[tuple[str, str, str], Mapping[str, int]]:
     """The ops of each operator in each module, numbered."""
-    kin: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+    kin: dict[tuple[str, str, str], dict[str, int]] = defaultdict(dict)
     for node in graph.ops:
-        members = kin[node.module, node.op]
+        members = kin[node.method, node.module, node.op]
         members[node.name] = len(members) + 1
     return kin
 
 
 def pin(graph: Graph, node: Node) -> str:
     """Its module and operator. Where those leave doubt, also its turn and its neighbours."""
-    kin = _kin(graph)[node.module, node.op]
+    graph = graph.whole
+    kin = _kin(graph)[graph.nodes[node.name].method, node.module, node.op]
     what = f"{node.op} in {node.module or 'the model'}"
     if node.module and len(kin) == 1:
         return what
@@ -36,7 +37,7 @@ def pin(graph: Graph, node: Node) -> str:
 def with_pins(plan: Plan, graph: Graph) -> Plan:
     """The plan with a pin for each op that it names, and no others."""
     named = plan.named_nodes
-    pins = {node.name: pin(graph, node) for node in graph.ops if node.name in named}
+    pins = {node.name: pin(graph, node) for node in graph.whole.ops if node.name in named}
     return plan.model_copy(update={"pins": pins})
 
 

@@ -11,7 +11,8 @@ from hetq.plan.schema import HandoffMode, Plan, Rule
 
 
 def requested_targets(plan: Plan, graph: Graph) -> dict[str, str]:
-    """The target that the plan asks for, for each op."""
+    """The target that the plan asks for, for each op of each method."""
+    graph = graph.whole
     targets = dict.fromkeys((node.name for node in graph.ops), plan.default)
     try:
         for rule in plan.rules:
@@ -26,7 +27,7 @@ def requested_targets(plan: Plan, graph: Graph) -> dict[str, str]:
 
 def carry_over(plan: Plan, graph: Graph) -> tuple[Plan, list[str]]:
     """The part of a plan that applies to this graph, and a line on each thing that does not."""
-    lost: list[str] = []
+    graph, lost = graph.whole, list[str]()
 
     def same_nodes(names: Collection[str], graph: Graph) -> None:
         for name in _nodes(names, graph):
@@ -44,7 +45,7 @@ def carry_over(plan: Plan, graph: Graph) -> tuple[Plan, list[str]]:
     rules = []
     for index, rule in enumerate(plan.rules):
         place = f"rules[{index}]"
-        checks: dict[str, Any] = {"modules": _modules, "nodes": same_nodes, "ops": _ops}
+        checks: dict[str, Any] = _SELECTORS | {"nodes": same_nodes}
         kept = {
             kind: tuple(name for name in names if fits(place, check, [name]))
             for kind, check in checks.items()
@@ -72,11 +73,9 @@ def with_handoff(plan: Plan, graph: Graph, tensor: str, mode: HandoffMode | None
 
 def matches(rule: Rule, graph: Graph) -> set[str]:
     """The ops that a rule selects. Each of its names must match something."""
-    selections = [
-        select(names, graph)
-        for select, names in ((_modules, rule.modules), (_nodes, rule.nodes), (_ops, rule.ops))
-        if names
-    ]
+    graph = graph.whole
+    given = ((select, getattr(rule, kind)) for kind, select in _SELECTORS.items())
+    selections = [select(names, graph) for select, names in given if names]
     selected = set.intersection(*selections)
     if rule.auto and rule.modules:
         # A search names the ops of the model's own `forward` one by one, and only if they move.
@@ -84,6 +83,14 @@ def matches(rule: Rule, graph: Graph) -> set[str]:
     if not selected:
         raise InputError("no op matches all of its modules, nodes and ops at once.")
     return selected
+
+
+def _methods(names: Iterable[str], graph: Graph) -> set[str]:
+    methods = graph.methods or {"forward": frozenset(node.name for node in graph.ops)}
+    for name in names:
+        if name not in methods:
+            raise InputError(f"the model has no method {name!r}. {nearest(name, methods)}")
+    return set().union(*map(methods.__getitem__, names))
 
 
 def _modules(patterns: Iterable[str], graph: Graph) -> set[str]:
@@ -107,7 +114,7 @@ def _nodes(names: Collection[str], graph: Graph) -> set[str]:
         if name not in graph.nodes or graph.nodes[name].kind in ("input", "output"):
             known = (node.name for node in graph.ops)
             raise InputError(f"no op is named {name!r}. {nearest(name, known)}")
-    return set(names)
+    return {*names, *(graph.twins[name] for name in names if name in graph.twins)}
 
 
 def _ops(names: Iterable[str], graph: Graph) -> set[str]:
@@ -122,6 +129,14 @@ def _ops(names: Iterable[str], graph: Graph) -> set[str]:
     return {node.name for node in graph.ops if node.op in selected}
 
 
+_SELECTORS: dict[str, Any] = {
+    "methods": _methods,
+    "modules": _modules,
+    "nodes": _nodes,
+    "ops": _ops,
+}
+
+
 def _spellings(op: str) -> Iterator[str]:
     """`aten.relu_.default` answers to `relu_`, `aten.relu` and so on: in place or not."""
     yield op
@@ -134,7 +149,7 @@ def _spellings(op: str) -> Iterator[str]:
 
 def with_rules(plan: Plan, graph: Graph, rules: Iterable[Rule]) -> Plan:
     """The plan with `rules` last, and without the earlier rules that they wholly override."""
-    added = tuple(rules)
+    graph, added = graph.whole, tuple(rules)
     for rule in added:
         plan.target(rule.target)
     covered = set().union(*(matches(rule, graph) for rule in added))
@@ -142,24 +157,38 @@ def with_rules(plan: Plan, graph: Graph, rules: Iterable[Rule]) -> Plan:
     for rule in plan.rules:
         if not matches(rule, graph) <= covered:
             modules = tuple(m for m in rule.modules if not _modules([m], graph) <= covered)
-            nodes = tuple(name for name in rule.nodes if name not in covered)
+            nodes = tuple(name for name in rule.nodes if not _nodes([name], graph) <= covered)
             kept.append(rule.model_copy(update={"modules": modules, "nodes": nodes}))
     return with_pins(plan.model_copy(update={"rules": (*kept, *added)}), graph)
 
 
 def with_selection(plan: Plan, graph: Graph, target: str, selection: Collection[str]) -> Plan:
     """The plan with these ops on `target`, by whole modules wherever they are selected."""
-    left = _nodes(selection, graph)
+    named, shown, graph = _nodes(selection, graph.whole), graph, graph.whole
+    # An op of a graph that stands for several methods alike is that op in each of them.
+    left = set(selection) if shown is graph else named
     if left and left <= _placed_by_hand(plan, graph, target):
         return plan
-    modules = []
-    for path, members in graph.modules.items():
-        if members <= left:
-            modules.append(path)
-            left -= members
-    nodes = tuple(node.name for node in graph.ops if node.name in left)
-    rules = [Rule(target=target, modules=tuple(modules))] if modules else []
-    return with_rules(plan, graph, [*rules, Rule(target=target, nodes=nodes)] if nodes else rules)
+    scopes = {(): set(graph.nodes), **{(name,): set(ops) for name, ops in graph.methods.items()}}
+    rules = []
+    for methods, scope in scopes.items():
+        modules = []
+        for path, members in graph.modules.items():
+            if (own := members & scope) and own <= left:
+                modules.append(path)
+                left -= own
+        rules += [Rule(target=target, methods=methods, modules=tuple(modules))] if modules else []
+    for methods, scope in scopes.items():
+        nodes = []
+        for node in (node for node in graph.ops if node.name in left):
+            if (
+                node.name in (own := _nodes([name := node.twin or node.name], graph) & scope)
+                and own <= left
+            ):
+                nodes.append(name)
+                left -= own
+        rules += [Rule(target=target, methods=methods, nodes=tuple(nodes))] if nodes else []
+    return with_rules(plan, graph, rules)
 
 
 def _placed_by_hand(plan: Plan, graph: Graph, target: str) -> set[str]:

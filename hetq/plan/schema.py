@@ -89,6 +89,8 @@ class Rule(_Strict):
     """Puts on `target` the ops that match every kind of selector that is given."""
 
     target: str
+    methods: tuple[str, ...] = ()
+    """Names of the model's methods, such as `prefill`."""
     modules: tuple[str, ...] = ()
     """Module paths, with all below them, or globs."""
     nodes: tuple[str, ...] = ()
@@ -100,8 +102,8 @@ class Rule(_Strict):
 
     @model_validator(mode="after")
     def _selects(self) -> Self:
-        if not (self.modules or self.nodes or self.ops):
-            raise ValueError("a rule needs modules, nodes or ops")
+        if not (self.methods or self.modules or self.nodes or self.ops):
+            raise ValueError("a rule needs modules, nodes or ops, or else methods")
         return self
 
 
@@ -110,6 +112,8 @@ class Require(_Strict):
 
     min_sqnr_db: float | None = None
     """The least SQNR of any output, against the float model."""
+    max_kl: float | None = Field(default=None, ge=0)
+    """For a language model: the mean KL divergence of its next token from the float model's."""
     max_top1_drop: float | None = Field(default=None, ge=0, le=100)
     """In percentage points below the float model's top-1 accuracy. It needs labels."""
     max_metric_drop: float | None = Field(default=None, ge=0)

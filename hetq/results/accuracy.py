@@ -116,6 +116,12 @@ class Accuracy:
     metric: MetricValue | None = None
     command: str | None = None
     """The name of the user's command, if that ran the program."""
+    kl: float | None = None
+    """For a language model: the mean KL divergence of the next token from the float model's."""
+    perplexity: float | None = None
+    float_perplexity: float | None = None
+    tokens: int | None = None
+    """How many those are of."""
 
     @property
     def source(self) -> str:
@@ -139,6 +145,8 @@ class Accuracy:
     @property
     def closeness_db(self) -> float:
         """The SQNR, or with none the share of labels that differ, as if that were noise."""
+        if self.kl is not None:  # which grows as the noise's power does
+            return -10 * math.log10(self.kl) if self.kl > 0 else math.inf
         if self.sqnr_db is not None:
             return self.sqnr_db
         differing = 1 - self._agreement
@@ -146,7 +154,9 @@ class Accuracy:
 
     @property
     def headline(self) -> str:
-        """Such as "38.1 dB", "97.5% match" or "exact"."""
+        """Such as "38.1 dB", "97.5% match", "KL 0.250" or "exact"."""
+        if self.kl is not None:
+            return f"KL {self.kl:.3f}"
         if self.exact or self.sqnr_db not in (None, math.inf):
             return decibels(self.closeness_db)
         return f"{self._agreement:.1%} match"
@@ -154,6 +164,11 @@ class Accuracy:
     @property
     def details(self) -> list[tuple[str, str]]:
         """A name and figures for each output, and for each at each extreme."""
+        if self.kl is not None:
+            return [
+                ("Perplexity", f"{self.perplexity:.1f} (float: {self.float_perplexity:.1f})"),
+                ("Same next token", f"{self.top1_agreement:.1%} of {self.tokens:,} tokens"),
+            ]
         groups = [("", self.outputs), *((f" {each.name}", each.outputs) for each in self.extremes)]
         return [
             (f"Output{f' {output.position}' * (len(outputs) > 1)}{when}", output.summary)

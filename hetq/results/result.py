@@ -42,11 +42,13 @@ class Placement:
     """Of the op's output, where it is quantized and they are known."""
     input_qparams: Mapping[str, QParams] = field(default_factory=dict)
     """By the name of the node or the weight that the op reads."""
+    fused: bool = False
+    """Whether it is a language model's attention, which always runs on a kernel of its own."""
 
     @property
     def fell_back(self) -> bool:
         """Whether all or part of the op runs elsewhere than it was asked to."""
-        return self.actual != self.requested or bool(self.reason)
+        return not self.fused and (self.actual != self.requested or bool(self.reason))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,31 +1,64 @@
 """Calling a compiled program as its user would: floats in, floats out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from hetq.calibrate.replay import replayed
+from hetq.calibrate.samples import Samples
+from hetq.compile.ports import integer_name
 from hetq.graph.model import QParams
 from hetq.ir.float_model import FloatModel
 from hetq.ir.program import Program, Spec
+from hetq.ir.stored import StoredModel
+from hetq.partition.answers import Handoff
 
 Run = Callable[[Any], Sequence[Any]]
 
 
-def on_runtime(model: FloatModel, pte: bytes) -> Run:
+def on_runtime(model: FloatModel, pte: bytes | str) -> Run:
     """The linked program as a function from a sample to the outputs that the user sees."""
-    from hetq.upstream.runtime import load
+    from hetq.upstream.runtime import load, load_language_kernels
 
-    method, specs = load(pte), list(model.inputs.values())
-    # Inputs that the model writes to come back first.
-    return lambda sample: method(list(map(_laid_out, specs, sample)))[-len(model.outputs) :]
+    if model.fused:
+        load_language_kernels()
+    program = load(pte, list(model.each))
+
+    def run(sample: Any) -> Sequence[Any]:
+        method, inputs = model.called(sample)
+        own = model.each[method]
+        outputs = program(list(map(_laid_out, own.inputs.values(), inputs)), method)
+        # Inputs that the model writes to come back first.
+        return model.among_all(method, outputs[len(outputs) - len(own.outputs) :])
+
+    return run
 
 
 def in_floats(model: FloatModel, run: Run, ends: Mapping[str, QParams]) -> Run:
     """Converts at those of the program's ends that are integers."""
-    takes = [ends.get(name) for name in model.inputs]
     gives = [ends.get(getattr(output, "name", "")) for output in model.outputs]
-    return lambda sample: list(map(dequantized, run(list(map(quantized, sample, takes))), gives))
+
+    def converted(sample: Any) -> Sequence[Any]:
+        method, inputs = model.called(sample)
+        given = map(quantized, inputs, map(ends.get, model.each[method].inputs))
+        return list(map(dequantized, run([*sample[: len(sample) - len(inputs)], *given]), gives))
+
+    return converted
+
+
+def region_inputs(
+    stored: StoredModel,
+    samples: Samples,
+    region: Program,
+    handoff: Handoff,
+    calls: Sequence[int] | None = None,
+) -> Iterator[list[Any]]:
+    """What the float model gives a lowered region in each call, as integers where it takes those."""
+    names = [name.removesuffix(integer_name("")) for name in region.inputs]
+    grids = list(map(dict(handoff.takes).get, names))
+    for values in replayed(stored, samples, names, calls):
+        yield list(map(quantized, values, grids))
 
 
 def quantized(value: Any, grid: QParams | None) -> Any:
@@ -36,7 +69,11 @@ def quantized(value: Any, grid: QParams | None) -> Any:
 
 
 def dequantized(value: Any, grid: QParams | None) -> Any:
-    return value if grid is None else (value.float() - grid.zero_points[0]) * grid.scales[0]
+    return (
+        value
+        if grid is None or value is None
+        else (value.float() - grid.zero_points[0]) * grid.scales[0]
+    )
 
 
 def laid_out(program: Program, inputs: Sequence[Any]) -> list[Any]:

@@ -23,6 +23,8 @@ class Runner:
     """Takes a program of one delegate call with its results, and the delegate's `Adapter`."""
     whole: bool = False
     """Whether it is the runtime itself, so that a whole `.pte` can be run, and timed, on it."""
+    loads_pte: bool = False
+    """Whether the runtime can load its delegates, if only over an emulator."""
     slow: bool = False
     """Whether it is so much slower than torch that it gets only a few samples."""
 
@@ -65,9 +67,9 @@ def on_reference(segment: Program, contents: Contents, adapter: Adapter) -> Run:
 
 
 RUNNERS = {
-    "runtime": Runner("runtime", on_runtime, whole=True),
+    "runtime": Runner("runtime", on_runtime, whole=True, loads_pte=True),
     # Not `whole`: an emulator's time says nothing of the device's, or of the host's.
-    "emulator": Runner("reference", on_emulator, slow=True),
+    "emulator": Runner("reference", on_emulator, loads_pte=True, slow=True),
     "reference": Runner("reference", on_reference, slow=True),
     None: Runner("simulated", in_torch),
 }

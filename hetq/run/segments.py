@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -11,11 +12,12 @@ from hetq.backends.contract.deploying import Deploying
 from hetq.backends.registry import Adapter
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
+from hetq.ir.language import ATTENTION
 from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.jobs.worker import checkpoint
 from hetq.run.loop import Run
-from hetq.run.runners import in_torch, on_runtime, runner_of
+from hetq.run.runners import on_runtime, runner_of
 from hetq.run.sqnr import Divergence, Power
 from hetq.trees import map_leaves
 
@@ -68,14 +70,15 @@ class Segmented(Interpreter):
         self._adapters = adapters
         self._portable_too = portable_too
         self._native = half_arithmetic(adapters) if native_fp16 else {}
-        self._segments: list[tuple[Program, Run]] = []
+        self._segments: dict[int, list[tuple[Program, Run]]] = {}
         self._faults: dict[tuple[str, int], Power] = defaultdict(Power)
         self._expected: dict[tuple[str, int], float] = defaultdict(float)
 
     def run(self, program: Program, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        self._segments = self._segments or self._split(program)
+        if id(program) not in self._segments:  # there is one for each method
+            self._segments[id(program)] = self._split(program)
         values = dict(zip(program.inputs, inputs, strict=True))
-        for segment, run in self._segments:
+        for segment, run in self._segments[id(program)]:
             checkpoint()
             given = [values[name] for name in segment.inputs]
             native = self._native.get(segment.steps[0].name)
@@ -120,7 +123,9 @@ class Segmented(Interpreter):
     def _runner(self, segment: Program) -> Run:
         if adapter := self._adapters.get(segment.steps[0].name):
             return runner_of(adapter).load(segment, self.contents, adapter)
-        return (on_runtime if self._portable_too else in_torch)(segment, self.contents)
+        if self._portable_too and not any(step.base == ATTENTION for step in segment.steps):
+            return on_runtime(segment, self.contents)
+        return partial(super().run, segment)  # so that attention keeps its caches
 
     def _check(self, segment: Program, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         call = segment.steps[0]

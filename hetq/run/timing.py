@@ -14,18 +14,17 @@ from typing import TYPE_CHECKING, Any
 import sympy
 
 from hetq.calibrate.samples import Samples
-from hetq.compile.ports import integer_name
 from hetq.errors import InputError
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Spec
-from hetq.ir.stored import StoredModel, float_values
+from hetq.ir.stored import StoredModel
 from hetq.ir.tensors import Contents
 from hetq.jobs.job import Job
 from hetq.jobs.worker import checkpoint
 from hetq.link.program import Linked
 from hetq.partition.settle import Part
-from hetq.run.loop import laid_out, quantized
+from hetq.run.loop import laid_out, region_inputs
 from hetq.run.runners import runner_of
 from hetq.trees import map_leaves
 
@@ -61,13 +60,13 @@ class TimeOnHost(Job):
         from hetq.link.emit import executorch_program
         from hetq.upstream.etdump import runs
 
-        contents = self.stored.with_added(part.lowered.contents for part in self.parts)
+        contents = self.stored.with_added(part.lowered.contents.unpack() for part in self.parts)
         pieces = list(self._pieces(contents))
         program = _side_by_side([piece for piece, *_ in pieces])
         times: list[Times] = [dict.fromkeys(names, 0.0) for *_, names in pieces]
         if not program.steps:
             return times
-        emitted = executorch_program(program, contents, {}, (), None, _handles(program))
+        emitted = executorch_program(program, contents, None, _handles(program))
         loaded = Runtime.get().load_program(emitted.buffer, enable_etdump=True)
         inputs = laid_out(program, [value for _, inputs, _ in pieces for value in inputs])
         end = math.inf
@@ -98,20 +97,14 @@ class TimeOnHost(Job):
 
     def _pieces(self, contents: Contents) -> Iterator[tuple[Program, list[Any], list[str]]]:
         """Each part without the delegates that cannot run here, its inputs and its steps' names."""
-        model = self.stored.model
-        edges = [part.lowered.edge for part in self.parts]
-        names = sorted({n.removesuffix(integer_name("")) for edge in edges for n in edge.inputs})
-        first = next(float_values(model, contents, names, self.samples.calls()))
-        floats = dict(zip(names, first, strict=True))
-        for part, edge in zip(self.parts, edges, strict=True):
-            takes = part.region.handoff.takes
-            known = floats | {integer_name(t): quantized(floats[t], grid) for t, grid in takes}
+        for part in self.parts:
+            edge = part.lowered.edge
+            given = next(region_inputs(self.stored, self.samples, edge, part.region.handoff))
             here = runner_of(part.region.adapter).whole
             away = {step.name for step in edge.steps if step.op == DELEGATE and not here}
             away |= {s.name for s in edge.steps if s.op == GETITEM and s.reads[0] in away}
             piece = edge.extract(edge.by_name.keys() - away)
             needed = edge.returning(map(Ref, piece.inputs))
-            given = [known[name] for name in edge.inputs]
             values = Interpreter(contents).run(needed, given)
             inputs = dict(zip(piece.inputs, values, strict=True))
             yield *_at_these_sizes(piece, inputs), list(piece.by_name)
@@ -131,9 +124,7 @@ class ReadETDump(Job):
         program, model = self.linked.program, self.linked.stored.model
         if not (recorded := runs(self.etdump)):
             raise InputError("The ETDump has no timed inference. Record it with profiling on.")
-        emitted = executorch_program(
-            program, self.linked.contents(), model.state, model.writes, None, _handles(program)
-        )
+        emitted = executorch_program(program, self.linked.contents(), model, _handles(program))
         _check(emitted, recorded, branches=any(any(s.find(Program)) for s in program.steps))
         return {name: median(ticks) for name, ticks in _ticks(program, emitted, recorded).items()}
 

@@ -64,6 +64,10 @@ def _sampling(now: Build, require: Require, seed: int) -> Sampling:
     workload.require_samples()
     if not workload.engine.model.reads:
         raise InputError("The model has no op to place.")
+    if now.engine.model.methods:
+        raise InputError(
+            "The search places one method, or a language model's two alike on the CPU."
+        )
     if workload.engine.model.quantized:
         raise InputError("The model is quantized already, so there is no precision to choose.")
     if require.max_metric_drop is not None and not workload.evaluation.metric:

@@ -1,6 +1,5 @@
 """The accuracy of a placement without lowering it: quantized blocks run in torch, among float."""
 
-import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -15,8 +14,9 @@ from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Program, Ref, Step, Weight
 from hetq.ir.roles import roles
-from hetq.ir.stored import StoredModel, float_values
+from hetq.ir.stored import StoredModel, float_values, packed
 from hetq.ir.tensors import Contents
+from hetq.jobs.blobs import Parcel
 from hetq.jobs.job import Job, Work
 from hetq.jobs.worker import checkpoint
 from hetq.results.accuracy import Accuracy
@@ -34,7 +34,7 @@ class Piece:
 
     key: str
     programs: tuple[tuple[Program, tuple[str, ...]], ...] = field(repr=False)
-    contents: tuple[bytes, ...] = field(repr=False)
+    contents: tuple[Parcel, ...] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,7 @@ class Quantize(Job):
             with shortcuts(checkpoint):
                 program, *_ = prepare_region(job, source, contents, backend)
             programs.append((as_it_runs(program, backend), source.returned))
-        return Piece(
-            self.key, tuple(programs), (pickle.dumps(contents.added, pickle.HIGHEST_PROTOCOL),)
-        )
+        return Piece(self.key, tuple(programs), (packed(contents.added),))
 
 
 class _Folding(Interpreter):
@@ -95,7 +93,9 @@ class Compare(Job):
     def __call__(self) -> list[Tally]:
         model = self.stored.model
         pieces = (piece for placement in self.placements for piece in placement.values())
-        contents = self.stored.with_added(part for piece in pieces for part in piece.contents)
+        contents = self.stored.with_added(
+            part.unpack() for piece in pieces for part in piece.contents
+        )
         floats = [model.region(units) for units in self.blocks]
         outputs = [output.name for output in model.outputs if isinstance(output, Ref)]
         names = sorted({*outputs, *(name for block in floats for name in block.inputs)})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from executorch.runtime import Runtime
@@ -10,6 +11,7 @@ from executorch.runtime import Runtime
 import executorch.kernels.quantized  # noqa: F401  # isort: skip
 
 from hetq.ir import ops
+from hetq.ir.language import ATTENTION
 
 
 @cache
@@ -20,6 +22,7 @@ def has_kernel(op: str) -> bool:
         "sym_size",
         "view_copy",
         "_local_scalar_dense",
+        ATTENTION,
     ):
         return True  # the emitter turns these into instructions of its own
     try:
@@ -29,8 +32,24 @@ def has_kernel(op: str) -> bool:
     return f"{schema.name}.{schema.overload_name}" in Runtime.get().operator_registry.operator_names
 
 
-def load(pte: bytes) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """It is loaded at the first call."""
-    program = cache(lambda: Runtime.get().load_program(pte))
-    # Through the program, which owns the bytes that the method reads.
-    return lambda inputs: program().load_method("forward").execute(inputs)
+@cache
+def load_language_kernels() -> None:
+    """The fused attention and the cache's update, as operators and as kernels."""
+    import_module("executorch.extension.llm.custom_ops.custom_ops")
+
+
+def load(pte: bytes | str, methods: Sequence[str] = ("forward",)) -> Callable[..., Sequence[Any]]:
+    """From bytes or a path, at the first call, which may name a method after its inputs.
+
+    All are loaded together, since loading one gives any state that they share its first values.
+    """
+
+    @cache
+    def program() -> Any:
+        loaded = Runtime.get().load_program(pte)
+        for name in methods:
+            loaded.load_method(name)
+        return loaded
+
+    # Through the program, which owns the bytes that a method reads.
+    return lambda inputs, method=methods[0]: program().load_method(method).execute(inputs)

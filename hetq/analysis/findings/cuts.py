@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import filterfalse
 
 from hetq.analysis import fixes
 from hetq.analysis.placed import PlacedModel
@@ -93,7 +94,7 @@ def split_regions(now: PlacedModel) -> Iterator[Finding]:
     """A target's ops in many delegates, and the ops that were asked for there but come between."""
     delegates = Counter(delegate.target for delegate in now.delegates)
     gaps: dict[str, list[str]] = defaultdict(list)
-    for unit in now.model.reads:
+    for unit in filterfalse(now.model.fused.__contains__, now.model.reads):
         target, part = now.requested.get(unit, ""), now.part_of.get(unit)
         if now.actual(unit) != target or (part and unit in part.answer.verdicts.partly):
             gaps[target].append(unit)

@@ -30,7 +30,7 @@ def turned_down(now: PlacedModel) -> Iterator[Finding]:
     for unit in dict.fromkeys([*now.partition.moves, *rejected]):
         for move in now.journey(unit):
             why = move.rejection
-            if not why.follows:
+            if not why.follows and why.cause != "fused":
                 groups[move.target, why.cause, why.reason, now.actual(unit)].append((unit, why))
     for (target, cause, reason, actual), members in sorted(
         groups.items(), key=lambda g: -len(g[1])

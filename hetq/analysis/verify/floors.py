@@ -9,6 +9,8 @@ from hetq.plan import Require
 from hetq.results.accuracy import Accuracy, OutputAccuracy
 
 LEAST_SQNR_DB = 10.0
+MOST_KL = 1.0
+"""A small model at 4 bits gets about half of this, and is fluent. Broken ones get over 3."""
 OF_ACCURACY = ("low-accuracy", "low-agreement", "top1-drop", "metric-drop")
 """The kinds of finding that no one op need be to blame for."""
 _LEAST_MATCHING = 0.8
@@ -28,6 +30,8 @@ class Shortfall:
 
 def shortfalls(accuracy: Accuracy, require: Require) -> list[Shortfall]:
     """For each output the first that it has, and then the user's own measures."""
+    if accuracy.kl is not None:
+        return list(_as_language(accuracy, accuracy.kl, require))
     found: dict[int, Shortfall] = {}
     groups = [("", accuracy.outputs), *((f" {e.name}", e.outputs) for e in accuracy.extremes)]
     for when, outputs in groups:
@@ -36,6 +40,25 @@ def shortfalls(accuracy: Accuracy, require: Require) -> list[Shortfall]:
             for shortfall in _of_output(output, f"{name}{when}", require, extreme=bool(when)):
                 found.setdefault(output.position, shortfall)
     return [*found.values(), *_of_own_measures(accuracy, require)]
+
+
+def _as_language(accuracy: Accuracy, kl: float, require: Require) -> Iterator[Shortfall]:
+    """The SQNR of logits refuses fluent models, so only a floor that the plan gives applies."""
+    [logits], most = accuracy.outputs, MOST_KL if require.max_kl is None else require.max_kl
+    lenient = {"min_sqnr_db": -math.inf if require.min_sqnr_db is None else require.min_sqnr_db}
+    yield from _of_output(
+        logits, "the logits", require.model_copy(update=lenient | {"max_top1_drop": 100}), False
+    )
+    if kl > most:
+        bar = (
+            "the most that hetq writes by default"
+            if require.max_kl is None
+            else "the plan's require.max_kl"
+        )
+        yield Shortfall(
+            "low-accuracy", f"The KL from the float model is {kl:.3f}, over {most:g}, {bar}."
+        )
+    yield from _of_own_measures(accuracy, require)
 
 
 def has_own_floors(require: Require) -> bool:
@@ -122,6 +145,8 @@ def _disagrees(output: OutputAccuracy, name: str, bar: str) -> Shortfall:
 
 
 def _of_own_measures(accuracy: Accuracy, require: Require) -> Iterator[Shortfall]:
+    if require.max_kl is not None and accuracy.kl is None:
+        yield Shortfall("no-metric", "require.max_kl is for a language model, opened as llm:NAME.")
     if (points := require.max_top1_drop) is not None:
         if (drop := accuracy.top1_drop) is None:
             message = "require.max_top1_drop needs class scores, and data with labels."

@@ -15,11 +15,12 @@ from hetq.graph.model import QParams
 from hetq.ir.interpret import Interpreter, Watcher
 from hetq.ir.program import Step, Weight
 from hetq.ir.roles import roles
-from hetq.ir.stored import Calls, StoredModel, float_values
+from hetq.ir.stored import Calls, StoredModel
 from hetq.jobs.job import Job, WorkerLost
 from hetq.link.manifest import Manifest, manifest
 from hetq.link.program import Linked
-from hetq.run.loop import Run, in_floats, on_runtime
+from hetq.partition.answers import Handoff
+from hetq.run.loop import Run, in_floats, on_runtime, region_inputs
 from hetq.run.segments import Segmented
 from hetq.trees import leaves
 
@@ -28,7 +29,7 @@ CHECKED_SAMPLES = 2
 
 
 @dataclass(frozen=True)
-class _OnProgram(Job):
+class OnProgram(Job):
     """Whatever goes wrong with the program, the outcome is a `Tally` with the error."""
 
     cached = True
@@ -46,7 +47,7 @@ class _OnProgram(Job):
         return Tally(error=error, repeatable=lost.kind == "crashed")
 
 
-def _failed(error: Exception, call: int | None = None) -> Tally:
+def failed(error: Exception, call: int | None = None) -> Tally:
     machine = isinstance(error, (OSError, MemoryError))
     return Tally(error=described(error), failed_in=call, repeatable=not machine)
 
@@ -58,7 +59,7 @@ class Emitted:
 
 
 @dataclass(frozen=True)
-class Emit(_OnProgram):
+class Emit(OnProgram):
     converter: Adapter | None = None
     """The backend whose own kernels run the q/dq steps outside the delegates."""
 
@@ -70,14 +71,14 @@ class Emit(_OnProgram):
             if self.converter and isinstance(backend := self.converter.create(), Deploying):
                 program = replace(program, steps=tuple(map(backend.conversion, program.steps)))
             contents = self.linked.contents()
-            made = executorch_program(program, contents, model.state, model.writes, model.trees)
-            return Emitted(made.buffer, manifest(made.executorch_program))
+            made = executorch_program(program, contents, model)
+            return Emitted(made.buffer, manifest(made.executorch_program, model.each))
         except Exception as error:
-            return _failed(error)
+            return failed(error)
 
 
 @dataclass(frozen=True)
-class RunAndCompare(_OnProgram):
+class RunAndCompare(OnProgram):
     """Compares the compiled program with the float model, and its delegates with their simulations.
 
     Given a `pte`, it runs that and checks nothing. Otherwise it runs the program in segments.
@@ -111,7 +112,7 @@ class RunAndCompare(_OnProgram):
             try:
                 got = compiled(sample)
             except Exception as error:
-                return _failed(error, call)
+                return failed(error, call)
             own = call < samples.count
             one = compared(call, jobs, wanted, got, self.labels.get(call), self.keep and own)
             tallies.append(one if own else Tally(one.calls))
@@ -119,22 +120,23 @@ class RunAndCompare(_OnProgram):
 
 
 @dataclass(frozen=True)
-class Trial(_OnProgram):
+class Trial(OnProgram):
     """Runs one region by itself on the float model's values, to see whether it shows a fault."""
 
     samples: Samples
     calls: Sequence[int]
+    handoff: Handoff = Handoff()
+    portable_too: bool = True
 
     def __call__(self) -> Tally:
-        linked, contents = self.linked, self.linked.contents()
-        samples = (self.samples[self.samples.order[call]] for call in self.calls)
-        segmented = Segmented(contents, linked.adapters, portable_too=True)
-        names = list(linked.program.inputs)
-        for inputs in float_values(linked.stored.model, contents, names, samples):
+        linked = self.linked
+        segmented = Segmented(linked.contents(), linked.adapters, self.portable_too)
+        given = linked.stored, self.samples, linked.program, self.handoff, self.calls
+        for inputs in region_inputs(*given):
             try:
                 segmented.run(linked.program, inputs)
             except Exception as error:
-                return _failed(error)
+                return failed(error)
         return Tally(miscompiled=segmented.miscompiled())
 
 
@@ -154,7 +156,7 @@ class FirstNaN(Job):
                 found.append(step)
 
         floats = Calls(model, model.program, Watcher(contents, watch))
-        for position in self.samples.order[0 if model.state else self.call : self.call + 1]:
+        for position in self.samples.order[0 if model.remembers else self.call : self.call + 1]:
             floats(self.samples[position])
         if not found:
             return None

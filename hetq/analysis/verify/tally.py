@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from hetq.calibrate.samples import Samples
 from hetq.inputs.metrics import Metric
 from hetq.ir.float_model import FloatModel
 from hetq.ir.roles import Role, roles
+from hetq.ir.stored import StoredModel
 from hetq.results.accuracy import Accuracy, Evidence, Extreme, LostSlices, OutputAccuracy
 from hetq.run.sqnr import Divergence, Power, without_sentinels
 
@@ -38,6 +39,23 @@ class Match:
     finite: bool = True
 
 
+class Scored(NamedTuple):
+    """Sums over the tokens of a text."""
+
+    tokens: int
+    kl: float
+    surprise: float
+    """The negative logarithm of the chance that was given to the true token."""
+    float_surprise: float
+
+
+class Text(NamedTuple):
+    """What a language model is judged on: its float form with one method, and that form's calls."""
+
+    stored: StoredModel
+    samples: Samples
+
+
 @dataclass(frozen=True)
 class Call:
     outputs: Mapping[int, Match]
@@ -46,6 +64,7 @@ class Call:
     """Of the first output's rows: all, the agreeing, the right, and the float model's right."""
     values: tuple[Any, Any] | None = None
     """The float model's outputs and the program's, if a metric wants them."""
+    text: Scored | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +111,7 @@ class Evaluation:
     labels: Sequence[Any] | None
     held_out: bool
     metric: Metric | None = None
+    text: Text | None = None
 
     def labels_of(self, calls: Iterable[int]) -> dict[int, Any]:
         """As lists, which a job's key can hold."""
@@ -99,7 +119,13 @@ class Evaluation:
         return {call: known[call].tolist() for call in calls if call < len(known)}
 
     def accuracy(self, model: FloatModel, tally: Tally, evidence: Evidence) -> Accuracy:
-        samples, own, groups = self.samples, {}, dict[str, dict[int, Call]]()
+        if self.text:
+            model = self.text.stored.model
+        samples, own, groups = (
+            self.text.samples if self.text else self.samples,
+            {},
+            dict[str, dict[int, Call]](),
+        )
         for number, call in sorted(tally.calls.items()):
             if number < samples.count:
                 own[number] = call
@@ -110,7 +136,7 @@ class Evaluation:
             return tuple(
                 _output(position, role, calls, own, tally.slices if calls is own else {})
                 for position, role in enumerate(roles(model))
-                if role
+                if role and any(position in call.outputs for call in calls.values())
             )
 
         rows, *counts = np.sum([(0,) * 4, *(call.top1 for call in own.values())], 0).tolist()
@@ -121,7 +147,16 @@ class Evaluation:
         extremes = tuple(Extreme(name, outputs(calls)) for name, calls in groups.items())
         right, float_right = top1 if self.labels else (None, None)
         figures = outputs(own), extremes, agreement, right, float_right, metric
-        return Accuracy(evidence, len(own), self.held_out, *figures)
+        accuracy = Accuracy(evidence, len(own), self.held_out, *figures)
+        if not (texts := [call.text for call in own.values() if call.text]):
+            return accuracy
+        tokens, *sums = np.sum(texts, 0)
+        kl, surprise, exact = (float(each / tokens) for each in sums)
+        perplexities = {
+            "perplexity": np.exp(surprise).item(),
+            "float_perplexity": np.exp(exact).item(),
+        }
+        return replace(accuracy, kl=max(kl, 0.0), tokens=int(tokens), **perplexities)
 
 
 def compared(
@@ -135,7 +170,7 @@ def compared(
     """Of one call."""
     matches, slices, top1 = {}, dict[tuple[int, int], np.ndarray](), None
     for position, (role, *pair) in enumerate(zip(roles, wanted, got, strict=True)):
-        if not role:
+        if not role or pair[0] is None:  # a constant, or another method's
             continue
         exact, own = map(torch.as_tensor, pair)
         if exact.shape != own.shape:
@@ -207,7 +242,9 @@ def _output(
     typical: Mapping[int, Call],
     slices: Mapping[tuple[int, int], np.ndarray],
 ) -> OutputAccuracy:
-    matches = {number: call.outputs[position] for number, call in calls.items()}
+    matches = {
+        number: call.outputs[position] for number, call in calls.items() if position in call.outputs
+    }
     total, agreeing, true, still_true = np.sum(
         [(0,) * 4, *((m.compared, m.agreeing, m.true, m.still_true) for m in matches.values())], 0
     ).tolist()
@@ -219,7 +256,9 @@ def _output(
         )
     powers = {number: match.power for number, match in matches.items() if match.power}
     # A sample that happens to have little signal is judged by that of a typical one.
-    signals = [p.signal for call in typical.values() if (p := call.outputs[position].power)]
+    signals = [
+        p.signal for call in typical.values() if (p := call.outputs.get(position, Match()).power)
+    ]
     least = float(np.median(signals)) if signals else 0
     fair = {number: Power(max(p.signal, least), p.noise) for number, p in powers.items()}
     db = sum((powers if calls is typical else fair).values(), Power()).db

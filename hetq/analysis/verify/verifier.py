@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from hetq.analysis import fitting, fixes
 from hetq.analysis.needs import needs_of, used_adapters
 from hetq.analysis.placed import PlacedModel
@@ -12,13 +14,17 @@ from hetq.analysis.verify.by_command import OnDevice
 from hetq.analysis.verify.floors import Shortfall, shortfalls
 from hetq.analysis.verify.runs import CHECKED_SAMPLES, Emit, Emitted, FirstNaN, RunAndCompare, Trial
 from hetq.analysis.verify.simulation import simulate
-from hetq.analysis.verify.tally import Evaluation, Tally
+from hetq.analysis.verify.tally import Evaluation, Tally, Text
+from hetq.analysis.verify.text import FloatLogits, Score, tokens_of
 from hetq.backends import registry
+from hetq.calibrate.samples import Samples
 from hetq.compile.engine import Engine
 from hetq.ir import ops
+from hetq.ir.float_model import FloatModel
 from hetq.ir.program import Program
-from hetq.jobs.job import Work
-from hetq.link.program import Linked, link
+from hetq.jobs.blobs import Blob
+from hetq.jobs.job import Job, Work
+from hetq.link.program import Linked, alone, link
 from hetq.link.splice import step_name
 from hetq.partition.answers import Rejection
 from hetq.partition.bisect import narrow
@@ -48,6 +54,17 @@ class Verification:
     moved: bool = False
     """Whether a delegate failed, and its ops are now rejected. The plan must be confirmed again."""
     needs: Needs | None = None
+    speaker: tuple[Linked, Blob | None] | None = None
+    """For a language model, what a `Speaker` needs to run it."""
+
+
+def _first_calls(model: FloatModel, samples: Samples) -> list[int]:
+    """The first few, and the first of each method. A text's calls are all much alike."""
+    most = 1 if model.language else CHECKED_SAMPLES
+    firsts: dict[str, int] = {}
+    for call in range(samples.count if model.methods else 0):
+        firsts.setdefault(model.called(samples[call])[0], call)
+    return sorted({*range(min(most, samples.count)), *firsts.values()})
 
 
 class Verifier:
@@ -66,8 +83,9 @@ class Verifier:
         }
         self._halves = half_arithmetic(by_unit) if not profile or profile.native_fp16 else {}
         """The units that the device computes in 16-bit floats, and so not as this host does."""
-        self._checked = [*range(min(CHECKED_SAMPLES, data.samples.count))]
-        if not engine.model.state:
+        self._checked = _first_calls(engine.model, data.samples)
+        self._speaker: tuple[Linked, Blob | None] | None = None
+        if not engine.model.remembers:
             self._checked += data.samples.one_of_each
 
     def verify(self, explain: bool = True, command: Command | None = None) -> Verification:
@@ -87,7 +105,8 @@ class Verifier:
             device = OnDevice(command, self._engine, pte, needs, self._work)
             return replace(self._by_command(device, accuracy, tally, explain), needs=needs)
         found = self._judged(pte, accuracy, tally, explain)
-        return replace(found, findings=(*found.findings, *self._half_sums()), needs=needs)
+        findings = *found.findings, *self._half_sums()
+        return replace(found, findings=findings, needs=needs, speaker=self._speaker)
 
     def _by_command(
         self, device: OnDevice, expected: Accuracy, here: Tally, explain: bool
@@ -146,7 +165,7 @@ class Verifier:
         if self._engine.model.state:
             most = min(most, samples.count + _REFERENCE_REPEATS)
             return [call for call in calls if call < most or samples.order[call] >= samples.count]
-        return calls[: min(most, samples.count)] + samples.one_of_each
+        return sorted({*calls[: min(most, samples.count)], *self._checked})
 
     def _run(self) -> tuple[Emitted | None, Tally]:
         data, ends, checked, calls = self._data, self._linked.ends, self._checked, self._calls()
@@ -161,8 +180,9 @@ class Verifier:
         chunks = [calls[start : start + size] for start in range(0, len(calls), size)]
         run, whole = self._engine.jobs.run, self._runner.whole
         halves = bool(self._halves)
-        if whole:
-            first = [job(checked, checked=checked, portable_too=False)]
+        first: list[Job]
+        if whole or data.text:
+            first = list((trials := self._trials()).values())
         else:
             first = [job(chunk, checked=checked, native_fp16=halves) for chunk in chunks]
         # This host's runtime has no microcontroller's kernels.
@@ -171,7 +191,16 @@ class Verifier:
         emitted, *tallies = run([Emit(linked, cpu), *first], self._work, stage)
         if isinstance(emitted, Tally):
             return None, emitted
-        if whole:
+        if whole or data.text:
+            tallies = [
+                replace(
+                    one, miscompiled={step_name(number, c): d for c, d in one.miscompiled.items()}
+                )
+                for number, one in zip(trials, tallies, strict=True)
+            ]
+        if data.text:
+            tallies += self._on_text(data.text, linked, emitted.pte)
+        elif whole:
             bare = replace(linked, program=Program({}, (), ()), extra=())
             ran = run(
                 [job(chunk, bare, pte=emitted.pte) for chunk in chunks], self._work, "verifying"
@@ -179,8 +208,36 @@ class Verifier:
             if halves and not any(tally.error for tally in ran):
                 simulated = [job(chunk, portable_too=False, native_fp16=True) for chunk in chunks]
                 ran = run(simulated, self._work, "verifying")
-            tallies = [replace(tallies[0], calls={}, slices={}), *ran]
+            tallies += ran
         return emitted, Tally.sum(tallies)
+
+    def _trials(self) -> dict[int, Trial]:
+        """The check of each part's delegates, by the part's number.
+
+        A check depends on nothing but its part, so an edit repeats only those of what it changed.
+        """
+        given, parts = (self._data.samples, tuple(self._checked)), self._linked.partition.parts
+        return {
+            number: Trial(
+                alone(self._engine, part.region, part.lowered), *given, part.region.handoff, False
+            )
+            for number, part in enumerate(parts)
+            if part.lowered.delegates
+        }
+
+    def _on_text(self, text: Text, linked: Linked, pte: bytes) -> list[Tally]:
+        run, file = self._engine.jobs.run, None
+        if all(runner_of(adapter).loads_pte for adapter in self._adapters):
+            file = Blob.write([torch.frombuffer(pte, dtype=torch.uint8)])
+            linked = replace(linked, program=Program({}, (), ()), extra=())
+        self._speaker, windows = (linked, file), tokens_of(text, self._runner.slow)
+        floats = run(
+            [FloatLogits(text.stored, tokens) for tokens in windows], self._work, "verifying"
+        )
+        numbered, logits = list(enumerate(windows)), [each.unpack() for each in floats]
+        halves = range(min(2, len(windows)))
+        jobs = [Score(linked, numbered[n::2], n == halves[-1], logits[n::2], file) for n in halves]
+        return run(jobs, self._work, "verifying")
 
     def _fail(self, part: Part, runs: Sequence[tuple[str, ...]], calls: list[int]) -> list[bool]:
         """Whether each run of the part's units, lowered by itself, fails or is miscompiled."""
@@ -188,9 +245,7 @@ class Verifier:
         regions = [engine.trial(part.region, run) for run in runs]
         for region, answer in engine.lower(regions, self._work, "narrowing").items():
             if one := answer.lowered:
-                key, adapters = engine.job(region).key, dict.fromkeys(one.delegates, region.adapter)
-                linked = Linked(engine.stored, key, one.edge, (one.contents,), adapters)
-                trials[region] = Trial(linked, self._data.samples, calls)
+                trials[region] = Trial(alone(engine, region, one), self._data.samples, calls)
         tallies = engine.jobs.run(list(trials.values()), self._work, "narrowing")
         failed = {region for region, tally in zip(trials, tallies, strict=True) if tally.failed}
         return [region in failed for region in regions]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,15 @@ class DelegateCode:
     """What `Log.runnable` held for `processed`."""
     pte: Callable[[], bytes] | None = None
     """Given to `Backend.run`: makes a program of this delegate alone, with the same arguments."""
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """A delegate's code, with holes where some of its weights were."""
+
+    weights: frozenset[str]
+    stamp: Callable[[Mapping[str, Any]], DelegateCode | None]
+    """Gives just what compiling with other values for those weights would, or else None."""
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from hetq.backends.contract.compiled import DelegateCode, Log
+from hetq.backends.contract.compiled import DelegateCode, Log, Stencil
 from hetq.backends.contract.options import ObserverOptions, StaticOptions
 from hetq.backends.contract.recipe import Call
 
@@ -121,6 +121,10 @@ class Lowering:
         Each delegate's `original_module` is run as its simulation, so q/dq nodes that the passes
         folded away must be put back in it. The ends must have the types that the region's had.
         """
+
+    def stencil(self, code: DelegateCode, weights: Mapping[str, Tensor]) -> Stencil | None:
+        """Lets a repeated layer be lowered once, if the code's weights can be exchanged."""
+        return None
 
     @classmethod
     def own_steps(cls) -> frozenset[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from hetq.backends import Backend, Call, Log, Scheme, StaticOptions, integer_scheme
+from hetq.backends.contract.compiled import DelegateCode, Stencil
 from hetq.backends.contract.deploying import Deploying
 
 if TYPE_CHECKING:
@@ -86,6 +87,11 @@ class Xnnpack(Backend, Deploying):
 
     def partitioner(self) -> Any:
         return self.recipe().make()
+
+    def stencil(self, code: DelegateCode, weights: Mapping[str, Any]) -> Stencil | None:
+        from hetq.backends.xnnpack.stencil import stencil
+
+        return stencil(code, weights)
 
     def recipe(self) -> Call:
         return Call("executorch.backends.xnnpack.partition.xnnpack_partitioner:XnnpackPartitioner")

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from hetq.errors import InputError
 from hetq.inputs.archives import require_path
-from hetq.inputs.data import arrays, images
+from hetq.inputs.data import arrays, images, text, traces
 from hetq.inputs.data.batches import Batcher
 from hetq.inputs.data.items import Item, from_iterable
 from hetq.inputs.functions import reported
@@ -34,7 +34,7 @@ def load_data(source: DataSource, model: Model) -> Data:
     elif isinstance(source, str) and source == EXAMPLE:
         if model.example is None:
             raise InputError(f"{model.name} was saved without example inputs, so it needs data.")
-        return Data([model.example], "the example inputs")
+        return Data(model.examples, "the example inputs")
     elif isinstance(source, str | os.PathLike):
         source = Path(os.path.expanduser(source))  # noqa: PTH111 (`Path`'s raises on `~name`)
         require_path(source)
@@ -44,6 +44,9 @@ def load_data(source: DataSource, model: Model) -> Data:
     notes: list[str] = []
     try:
         with reported("reading it"):
+            if model.methods:
+                calls = source.samples if isinstance(source, Data) else source
+                return Data(Blob.write(traces.trace(calls, model.methods)), name, sources=read)
             items, preprocessing = _items(source, model, signature, notes)
             batcher = Batcher(signature, may_split=isinstance(source, DataLoader))
             samples, labels = _collect(items, batcher, notes)
@@ -64,6 +67,16 @@ def _items(
         ), source.preprocessing
     if isinstance(source, Path) and source.is_dir():
         return _folder(source, model, signature, notes)
+    if isinstance(source, Path) and source.suffix.lower() in text.SUFFIXES:
+        return text.from_files([source], model, signature, notes), None
+    if (
+        isinstance(source, list | tuple)
+        and source
+        and model.tokenizer
+        and isinstance(source[0], str)
+    ):
+        records = ((f"text {number}", each, None) for number, each in enumerate(source))
+        return text.from_records(records, model, signature, notes), None
     if isinstance(source, Path):
         return arrays.from_file(source, signature, notes), None
     if isinstance(source, Tensor | np.ndarray | Mapping):
@@ -79,6 +92,9 @@ def _folder(
     files = list(_walk(folder, set()))
     pictures = [file for file in files if file.suffix.lower() in images.SUFFIXES]
     used = pictures or [file for file in files if file.suffix.lower() in arrays.SUFFIXES]
+    texts = [file for file in files if model.tokenizer and file.suffix.lower() in text.SUFFIXES]
+    if texts and not used:
+        return text.from_files(texts, model, signature, notes), None
     if not used:
         suffixes = ", ".join((*images.SUFFIXES, *arrays.SUFFIXES))
         raise InputError(f"the folder has no images or arrays ({suffixes}).")

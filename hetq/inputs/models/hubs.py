@@ -20,7 +20,7 @@ _USE_A_FACTORY = "Name a function that returns (module, example_inputs) as file.
 
 
 def from_timm(name: str) -> Model:
-    timm = _library("timm", "timm")
+    timm = library("timm", "timm")
     name = name.removeprefix("timm/")
     if not timm.is_model(name):
         raise InputError(f"timm has no model {name!r}. {nearest(name, timm.list_models())}")
@@ -32,7 +32,7 @@ def from_timm(name: str) -> Model:
 
 
 def from_torchvision(name: str) -> Model:
-    models = _library("torchvision", "torchvision").models
+    models = library("torchvision", "torchvision").models
     if name not in (classifiers := models.list_models(models)):
         raise InputError(
             f"torchvision has no classifier {name!r}. {nearest(name, classifiers)} "
@@ -49,7 +49,7 @@ def from_torchvision(name: str) -> Model:
 
 def from_transformers(name: str) -> Model:
     """`name` is a repository or a folder. Code that comes with the model is never run."""
-    transformers = _library("transformers", "hf")
+    transformers = library("transformers", "hf")
     with reported(f"Loading hf:{name}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.is_encoder_decoder:
@@ -70,7 +70,25 @@ def from_transformers(name: str) -> Model:
             trust_remote_code=False,
         )
         inputs, images = _transformers_inputs(transformers, module, name)
-    return _export(module, inputs, name.rstrip("/\\").rpartition("/")[2], images)
+        tokenizer = None if images else tokenizer_of(transformers, name)
+    return replace(_export(module, inputs, short_name(name), images), tokenizer=tokenizer)
+
+
+def short_name(name: str) -> str:
+    return name.rstrip("/\\").rpartition("/")[2]
+
+
+def tokenizer_of(transformers: ModuleType, name: str) -> Any:
+    """None if the model was saved without one."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, TypeError, ImportError):
+        return None
+    # Without its files, it is made all the same, with nothing but its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
+        return None
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer
 
 
 def _transformers_inputs(
@@ -103,7 +121,7 @@ def _export(module: nn.Module, inputs: Any, name: str, images: Preprocessing | N
     return replace(model, preprocessing=images, notes=(*model.notes, note))
 
 
-def _library(package: str, extra: str) -> ModuleType:
+def library(package: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(package)
     except ImportError:

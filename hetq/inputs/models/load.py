@@ -1,7 +1,7 @@
 """Loading a model from any of its sources."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,13 @@ from torch.export import ExportedProgram
 from hetq.inputs.functions import function_in, reported
 from hetq.inputs.models import hubs
 from hetq.inputs.models.demo import load_demo
+from hetq.inputs.models.llm import from_language_model
 from hetq.inputs.models.programs import as_model
 from hetq.inputs.models.saved import open_model_file
 from hetq.inputs.sources import files_of, parse_source
 from hetq.inputs.values import Model
 
-ModelSource = str | os.PathLike[str] | ExportedProgram | tuple[Any, ...] | Model
+ModelSource = str | os.PathLike[str] | ExportedProgram | tuple[Any, ...] | Mapping[str, Any] | Model
 
 
 def _from_factory(source: str) -> Model:
@@ -31,6 +32,7 @@ _LOADERS: dict[str, Callable[[str], Model]] = {
     "factory": _from_factory,
     "demo": load_demo,
     "hf": hubs.from_transformers,
+    "llm": from_language_model,
     "timm": hubs.from_timm,
     "torchvision": hubs.from_torchvision,
 }

@@ -18,18 +18,23 @@ from hetq.inputs.limits import check_ops
 from hetq.inputs.signature import Signature
 from hetq.inputs.values import Model
 from hetq.ir import ops
+from hetq.ir.float_model import FORWARD
 from hetq.ir.stored import Sample
 from hetq.upstream.torch_names import is_tensor_subclass, pytree
 
 
-def as_model(value: object, name: str, origin: str = "The model") -> Model:
-    """`origin` says where the value came from, for messages."""
+def as_model(value: object, name: str, origin: str = "The model", copies: Any = None) -> Model:
+    """`origin` says where the value came from, for messages. `copies` is `deepcopy`'s memo."""
     match value:
+        case Mapping() if copies is None and any(map(_is_method, value.values())):
+            return _with_methods(value, name)
         case ExportedProgram():
             inputs = value.example_inputs
             return from_program(value, name, lambda: inputs and pytree.tree_leaves(inputs))
         case [nn.Module() as module, inputs, *shapes] if len(shapes) <= 1:
-            model = as_model(_export(module, name, inputs, *shapes), name)
+            model = as_model(
+                _export(module, name, {} if copies is None else copies, inputs, *shapes), name
+            )
             if any(part.training for part in module.modules()):
                 note = "The module was in training mode, so a copy was exported in eval mode."
                 return replace(model, notes=(note, *model.notes))
@@ -41,8 +46,41 @@ def as_model(value: object, name: str, origin: str = "The model") -> Model:
         kind = f"({', '.join(type(part).__name__ for part in value[:4])})"
     raise InputError(
         f"{origin} is {kind}. hetq needs an ExportedProgram, (module, example_inputs) or "
-        "(module, example_inputs, dynamic_shapes)."
+        "(module, example_inputs, dynamic_shapes), or a dict of those by the method's name."
     )
+
+
+def _is_method(value: object) -> bool:
+    first = value[0] if isinstance(value, tuple | list) and value else value
+    return isinstance(first, ExportedProgram | nn.Module)
+
+
+def _with_methods(given: Mapping[Any, Any], name: str) -> Model:
+    """The modules are copied together, so that what they share stays shared."""
+    methods, constants, copies = {}, {}, dict[int, Any]()
+    for method, value in given.items():
+        if not (isinstance(method, str) and method.isascii() and method.isidentifier()):
+            raise InputError(f"{method!r} cannot name a method. Use letters, digits and _.")
+        if _is_method(value):
+            methods[method] = as_model(value, f"{name}.{method}", f"The method {method}", copies)
+        elif all(
+            isinstance(leaf, int | float | str | Tensor) for leaf in pytree.tree_leaves(value)
+        ):
+            constants[method] = value
+        else:
+            raise InputError(
+                f"The method {method} is {type(value).__name__}. A constant method returns numbers, "
+                "text or tensors, and any other is (module, example_inputs)."
+            )
+    notes = tuple(dict.fromkeys(note for each in methods.values() for note in each.notes))
+    first = replace(next(iter(methods.values())), name=name, notes=notes, constants=constants)
+    if list(methods) == [FORWARD]:
+        return first
+    calls = [
+        (method, *each.example) for method, each in methods.items() if each.example is not None
+    ]
+    example = calls[0] if len(calls) == len(methods) else None
+    return replace(first, example=example, more_examples=tuple(calls[1:]), methods=methods)
 
 
 def from_program(program: ExportedProgram, name: str, example: Callable[[], Any]) -> Model:
@@ -89,7 +127,9 @@ def _own_sample(leaves: list[Any] | None, signature: Signature) -> Sample | None
     return tuple(x.clone() if isinstance(x, Tensor) else x for x in values)
 
 
-def _export(module: nn.Module, name: str, inputs: Any, shapes: Any = None) -> ExportedProgram:
+def _export(
+    module: nn.Module, name: str, copies: dict[int, Any], inputs: Any, shapes: Any = None
+) -> ExportedProgram:
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError(f"{name} is a TorchScript module. Bring the module that it was made from.")
     if isinstance(inputs, Mapping):
@@ -102,7 +142,9 @@ def _export(module: nn.Module, name: str, inputs: Any, shapes: Any = None) -> Ex
         with warnings.catch_warnings():
             # torch's own recurrent layers set this off, and their user can do nothing about it.
             warnings.filterwarnings("ignore", r"The tensor attributes .*\._flat_weights")
-            return torch.export.export(_eval_copy(module), args, kwargs, dynamic_shapes=shapes)
+            return torch.export.export(
+                _eval_copy(module, copies), args, kwargs, dynamic_shapes=shapes
+            )
     except Exception as error:
         raise InputError(
             f"Cannot export {name}: {describe(error)}\n"
@@ -111,7 +153,7 @@ def _export(module: nn.Module, name: str, inputs: Any, shapes: Any = None) -> Ex
         ) from error
 
 
-def _eval_copy(module: nn.Module) -> nn.Module:
+def _eval_copy(module: nn.Module, copies: dict[int, Any]) -> nn.Module:
     """Tracing runs `forward`, which may change the module, so it gets a copy."""
     # `deepcopy` refuses computed tensors, such as those that weight norm leaves on a module.
     computed = {
@@ -120,7 +162,8 @@ def _eval_copy(module: nn.Module) -> nn.Module:
         for value in vars(part).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    copied = copy.deepcopy(module, computed)
+    copies |= computed | copies
+    copied = copy.deepcopy(module, copies)
     # The module of an exported program has no modes, and says so.
     with suppress(NotImplementedError):
         copied.eval()
