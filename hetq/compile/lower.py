@@ -17,7 +17,10 @@ from hetq.compile.job import Lower
 from hetq.compile.kernels import convert
 from hetq.compile.ports import adopt_grids, integer_name, output_names, with_handoff
 from hetq.compile.quantize import Hazards, quantize
+from hetq.compile.recovery import rounding
+from hetq.compile.recovery.rows import LayerRows, weight_of
 from hetq.compile.rewrites import rewritten
+from hetq.compile.rewrites.embedding import with_integer_tables
 from hetq.compile.row_scales import as_it_runs
 from hetq.compile.verdicts import read_verdicts
 from hetq.compile.watching import Decided, lower_watched
@@ -91,7 +94,7 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
     with backends_turn():
         backend = region.adapter.create()
     source = model.region(region.units)
-    quantized, repairs, rewrites = prepare_region(job, source, contents, backend)
+    quantized, repairs, rewrites, recoveries = prepare_region(job, source, contents, backend)
     quantized = with_handoff(quantized, source.returned, region.handoff)
 
     log, verdicts = Log(), Verdicts()
@@ -137,6 +140,7 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
         *_qparams(quantized, source),
         repairs,
         rewrites,
+        recoveries,
         kernelless,
         b"",
     )
@@ -145,11 +149,12 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
 
 def prepare_region(
     job: Lower, source: Program, contents: Contents, backend: Backend
-) -> tuple[Program, dict[str, str], dict[str, str]]:
-    """What the partitioner is shown, with what was repaired and what was rewritten, by op."""
-    quantized, repairs = _quantized(job, source, contents, backend)
+) -> tuple[Program, dict[str, str], dict[str, str], dict[str, list[str]]]:
+    """What the partitioner is shown, with its repairs, rewrites and recoveries."""
+    recoveries: dict[str, list[str]] = {}
+    quantized, repairs = _quantized(job, source, contents, backend, recoveries)
     if not job.region.adapter.rewrites:
-        return quantized, repairs, {}
+        return quantized, repairs, {}, recoveries
 
     def sample() -> list[Any]:
         assert job.samples
@@ -160,12 +165,19 @@ def prepare_region(
     program, rewrites = rewritten(
         quantized, contents, job.region.adapter, sample if job.samples else None
     )
-    return program, repairs, rewrites
+    tied = {weight.key for step in job.stored.model.program.steps if (weight := weight_of(step))}
+    program, tables = with_integer_tables(program, contents, backend, tied)
+    return program, repairs, rewrites | tables, recoveries
 
 
 def _quantized(
-    job: Lower, source: Program, contents: Contents, backend: Backend
+    job: Lower,
+    source: Program,
+    contents: Contents,
+    backend: Backend,
+    recoveries: dict[str, list[str]],
 ) -> tuple[Program, dict[str, str]]:
+    """Adds to `recoveries`."""
     model = job.stored.model
     if model.quantized:
         return source, {}
@@ -180,6 +192,11 @@ def _quantized(
     def calibrate(prepared: fx.GraphModule) -> None:
         observers.calibrate(prepared, source, stats, inputs)
         adopt_grids(prepared, source, job.region.handoff)
+        # One sample leaves none to judge by.
+        if samples.count > 1 and rounding.compensates(backend, backend.numerics.weight_bits or 32):
+            rows = LayerRows(job.stored, samples)
+            if helped := list(rounding.compensate(prepared, source, contents, backend, rows)):
+                recoveries[rounding.WHAT] = helped
 
     return quantize(source, contents, backend, spared, Hazards.of(source, stats), calibrate)
 

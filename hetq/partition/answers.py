@@ -1,6 +1,6 @@
 """What goes to the lowering of one region, and what comes back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -104,6 +104,8 @@ class Lowered:
     """What was done to avoid a known fault, by op."""
     rewrites: Mapping[str, str]
     """What an op became, so that the target takes more of it."""
+    recoveries: Mapping[str, Sequence[str]]
+    """For each thing that was done to win back accuracy, its ops."""
     kernelless: Mapping[str, str]
     """The operator that is left with no runtime kernel, by op."""
     contents: bytes = field(repr=False)

@@ -147,3 +147,25 @@ def test_a_rewrite_that_gives_other_values_is_not_used(monkeypatch):
         monkeypatch.setattr(attention, "_LOWEST", lowest)
         recipes.clear()
         assert bool(rewritten(program, source.contents, adapter, lambda: inputs)[1]) == used
+
+
+def test_an_embedding_has_4_bit_rows_by_choice():
+    net = Net(lambda m, ids: m.table(ids), table=nn.Embedding(2000, 64))
+    targets = {"cpu": {"backend": "xnnpack", "options": {"embedding_bits": 4}}}
+    result = built(net, (torch.randint(2000, (1, 9)),), {"targets": targets, "default": "cpu"})
+    assert len(result.pte) == pytest.approx(2000 * 64 * 4.5 / 8, rel=0.05)
+    ids = torch.randint(2000, (1, 9))
+    assert sqnr(net(ids), on_runtime(result.pte)(ids)[0]) > 20
+
+
+def test_a_table_that_is_tied_to_an_8_bit_head_is_stored_once():
+    def forward(m, ids):
+        return F.linear(F.layer_norm(m.body(m.table(ids)), [64]), m.table.weight)
+
+    net = Net(forward, table=nn.Embedding(2001, 64), body=nn.Linear(64, 64))
+    net.table.weight.data[7] *= 1e-3
+    result = built(net, (torch.randint(2000, (1, 9)),), plan("dynamic"))
+    assert len(result.pte) < 1.3 * 2001 * 64
+    assert kernels(result) == {"embedding_byte", "native_layer_norm"}
+    ids = torch.randint(2000, (1, 9))
+    assert sqnr(net(ids), on_runtime(result.pte)(ids)[0]) > 30

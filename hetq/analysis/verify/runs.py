@@ -64,6 +64,7 @@ class Emit(_OnProgram):
 
     def __call__(self) -> Emitted | Tally:
         from hetq.link.emit import executorch_program
+        from hetq.upstream.segments import with_shared_constants
 
         program, model = self.linked.program, self.linked.stored.model
         try:
@@ -71,7 +72,7 @@ class Emit(_OnProgram):
                 program = replace(program, steps=tuple(map(backend.conversion, program.steps)))
             contents = self.linked.contents()
             made = executorch_program(program, contents, model.state, model.writes, model.trees)
-            return Emitted(made.buffer, manifest(made.executorch_program))
+            return Emitted(with_shared_constants(made.buffer), manifest(made.executorch_program))
         except Exception as error:
             return _failed(error)
 

@@ -12,12 +12,14 @@ class BackendOptions(BaseModel):
 
 
 class ObserverOptions(BackendOptions):
-    """With these, a target can choose its observer, whatever its quantizer."""
+    """With these, a target can choose its observer and its rounding, whatever its quantizer."""
 
     observer: Literal["min-max", "histogram", "percentile"] | None = None
     """How the range of an activation is chosen. Left out, the quantizer's own way."""
     percentile: float = Field(99.99, gt=50, le=100)
     """Where the percentile observer clips each tail."""
+    rounding: Literal["nearest", "compensated"] | None = None
+    """How weights are rounded. Left out, compensated at 4 bits or fewer, and else nearest."""
 
 
 class StaticOptions(ObserverOptions):

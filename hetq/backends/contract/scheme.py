@@ -19,6 +19,8 @@ class Scheme:
     block_size: int | None = None
     dynamic_form: str | None = None
     """Names a dynamic scheme with the same weights, for linear layers that must give floats."""
+    embedding_bits: int = 8
+    """Of an embedding that a CPU target with integer weights would leave in float."""
 
     @property
     def static_type(self) -> str | None:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 class XnnpackOptions(StaticOptions):
     group_size: int = Field(32, gt=0, multiple_of=32)
     """How many weights share a scale in the int4-grouped scheme."""
+    embedding_bits: Literal[4, 8] = 8
+    """Of a large embedding's table, in the schemes with integer weights."""
 
 
 class Xnnpack(Backend, Deploying):
@@ -56,7 +58,7 @@ class Xnnpack(Backend, Deploying):
 
     @property
     def numerics(self) -> Scheme:
-        scheme = super().numerics
+        scheme = replace(super().numerics, embedding_bits=self.options.embedding_bits)
         return replace(scheme, block_size=scheme.block_size and self.options.group_size)
 
     def quantizer(self) -> Any:

@@ -11,17 +11,11 @@ from typing import Any
 
 import torch
 import xxhash
+from cachetools import LRUCache
 
 from hetq.backends import Backend, KernelBackend
 from hetq.backends.registry import Adapter
-from hetq.compile.rewrites import (
-    attention,
-    batched_product,
-    constants,
-    embedding,
-    reshape,
-    scalar_operand,
-)
+from hetq.compile.rewrites import attention, batched_product, constants, reshape, scalar_operand
 from hetq.compile.rewrites.form import Form
 from hetq.compile.watching import left_over
 from hetq.ir import ops
@@ -43,7 +37,7 @@ class _Recipe:
     what: str
 
 
-_recipes: dict[tuple[Adapter, str], _Recipe | None] = {}
+_recipes = LRUCache[tuple[Adapter, str], _Recipe | None](4096)
 """A recipe is chosen for an op by itself, so it does not depend on what a worker did before."""
 
 
@@ -69,15 +63,9 @@ def rewritten(
         if recipe := recipes.get(step.name):
             _paste(step, recipe.program, steps)
             became[step.origin or ""] = recipe.what
-        elif _has_8_bit_tables(backend) and (smaller := embedding.with_8_bit_rows(step, contents)):
-            steps[step.name], became[step.origin or ""] = smaller, embedding.WHAT
         else:
             steps[step.name] = step
     return replace(region, steps=tuple(steps.values())).returning(region.outputs), became
-
-
-def _has_8_bit_tables(backend: Backend) -> bool:
-    return backend.on_cpu and (backend.numerics.weight_bits or 32) <= 8
 
 
 def _operands(step: Step) -> list[Any]:
