@@ -65,6 +65,7 @@ class Emit(OnProgram):
 
     def __call__(self) -> Emitted | Tally:
         from hetq.link.emit import executorch_program
+        from hetq.upstream.segments import with_shared_constants
 
         program, model = self.linked.program, self.linked.stored.model
         try:
@@ -72,7 +73,9 @@ class Emit(OnProgram):
                 program = replace(program, steps=tuple(map(backend.conversion, program.steps)))
             contents = self.linked.contents()
             made = executorch_program(program, contents, model)
-            return Emitted(made.buffer, manifest(made.executorch_program, model.each))
+            return Emitted(
+                with_shared_constants(made.buffer), manifest(made.executorch_program, model.each)
+            )
         except Exception as error:
             return failed(error)
 
