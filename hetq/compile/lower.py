@@ -13,9 +13,11 @@ from torch.export import ExportedProgram
 from hetq.backends import Backend, DelegateCode, KernelBackend, Log
 from hetq.backends.blame import BackendRaised, OwnFault, backends_turn, described, own_turn
 from hetq.calibrate import observers
+from hetq.compile.affine import with_kernels
 from hetq.compile.job import Lower
 from hetq.compile.kernels import convert
 from hetq.compile.ports import adopt_grids, integer_name, output_names, with_handoff
+from hetq.compile.prequantized import around
 from hetq.compile.quantize import Hazards, quantize
 from hetq.compile.rewrites import rewritten
 from hetq.compile.row_scales import as_it_runs
@@ -147,7 +149,10 @@ def prepare_region(
     job: Lower, source: Program, contents: Contents, backend: Backend
 ) -> tuple[Program, dict[str, str], dict[str, str]]:
     """What the partitioner is shown, with what was repaired and what was rewritten, by op."""
-    quantized, repairs = _quantized(job, source, contents, backend)
+    model = job.stored.model
+    fixed = {name for name in source.by_name if model.units[name] in model.quantized}
+    quantized, repairs = around(source, fixed, lambda r: _quantized(job, r, contents, backend))
+    quantized = with_kernels(quantized, model, contents, backend)
     if not job.region.adapter.rewrites:
         return quantized, repairs, {}
 
@@ -167,8 +172,6 @@ def _quantized(
     job: Lower, source: Program, contents: Contents, backend: Backend
 ) -> tuple[Program, dict[str, str]]:
     model = job.stored.model
-    if model.quantized:
-        return source, {}
     spared = {step.origin or "" for unit in job.region.spared for step in model.steps[unit]}
     if job.samples is None:
         return quantize(source, contents, backend, spared, Hazards(), observers.calibrate_blindly)
@@ -270,6 +273,10 @@ def _qparams(
             for user in quantized.users[step.name]:
                 if user.origin and user.origin != name:
                     inputs[user.origin][name] = step.qparams
+    for step in source.steps:  # the user's own, whatever kernel has taken its place
+        if step.base in ops.DEQUANTIZE and step.qparams and isinstance(step.args[0], Weight):
+            for user in source.users[step.name]:
+                inputs[user.origin or ""][step.args[0].name] = step.qparams
     # A folded batch norm has no step left; its value is that of the op before it.
     present = {step.origin for step in quantized.steps}
     for step in source.steps:

@@ -60,7 +60,7 @@ def read_verdicts(
                 partly[unit] = Rejection("rejected", reason, said)
             else:
                 rejected[unit] = Rejection("rejected", reason, said)
-                if base(worst) in ops.HEAVY and _quantized(worst) and not model.quantized:
+                if base(worst) in ops.HEAVY and _quantized(worst) and unit not in model.quantized:
                     needless.append(unit)
     return Verdicts(rejected, partly, tuple(needless))
 

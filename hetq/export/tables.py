@@ -19,7 +19,7 @@ def placement_csv(result: Result) -> str:
 
 
 def qparams_csv(result: Result) -> str:
-    """A row for each scale: one for a tensor, or one for each of its channels."""
+    """A row for each scale: one for a tensor, or one for each of its channels or blocks."""
 
     def rows() -> Iterator[Sequence[object]]:
         for node in result.nodes.values():
@@ -27,17 +27,18 @@ def qparams_csv(result: Result) -> str:
             operands += [("output", node.name, node.qparams)] if node.qparams else []
             for role, tensor, grid in operands:
                 start = node.name, node.module, node.actual, role, tensor, grid.dtype
+                block = "x".join(map(str, grid.block or ()))
                 for channel, scale in enumerate(grid.scales or [None]):
                     zero = (
                         grid.zero_points[channel % len(grid.zero_points)]
                         if grid.zero_points
                         else None
                     )
-                    place = grid.axis, None if grid.axis is None else channel
-                    yield *start, grid.qmin, grid.qmax, *place, scale, zero
+                    place = grid.axis, None if grid.axis is None and not block else channel
+                    yield *start, grid.qmin, grid.qmax, *place, scale, zero, block
 
     header = ("node", "module", "target", "role", "tensor", "dtype", "qmin", "qmax")
-    return _csv((*header, "axis", "channel", "scale", "zero_point"), rows())
+    return _csv((*header, "axis", "channel", "scale", "zero_point", "block"), rows())
 
 
 def _csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

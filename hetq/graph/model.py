@@ -16,7 +16,8 @@ NodeKind = Literal["input", "op", "quantize", "dequantize", "output"]
 class QParams:
     """How integers stand for reals: `real = scale * (integer - zero_point)`.
 
-    There is one scale, or one for each slice along `axis`, or none if the runtime chooses it.
+    There is one scale, or one for each slice along `axis`, or one for each `block` in row-major
+    order, or none if the runtime chooses it.
     """
 
     dtype: str
@@ -25,6 +26,8 @@ class QParams:
     qmin: int
     qmax: int
     axis: int | None = None
+    block: tuple[int, ...] | None = None
+    """The shape of the values that share a scale, such as `(1, 32)`."""
 
     @property
     def dynamic(self) -> bool:

@@ -37,9 +37,26 @@ class FloatModel:
     """How inputs and outputs nest, serialized."""
 
     @cached_property
-    def quantized(self) -> bool:
-        """Whether the user has quantized it already."""
-        return any(step.base in ops.QDQ for step in self.program.steps)
+    def wholly_quantized(self) -> bool:
+        """Whether it has been through PT2E, whose quantizer has decided on every op."""
+        return any(step.base in ops.PT2E_QDQ for step in self.program.steps)
+
+    @cached_property
+    def quantized(self) -> frozenset[str]:
+        """The units that the user has quantized already, and that stay as they are."""
+        steps = self.program.steps
+        # Some layers have no q/dq steps, but spell out their arithmetic on integer weights.
+        spelt_out = {
+            step.scope
+            for step in steps
+            if step.base not in ops.QDQ
+            if any(w.parameter and w.spec.dtype == torch.int8 for w in step.find(Weight))
+        }
+        return frozenset(
+            self.units[step.name]
+            for step in steps
+            if self.wholly_quantized or step.base in ops.QDQ or step.scope in spelt_out
+        )
 
     @cached_property
     def inputs(self) -> Mapping[str, Any]:
@@ -83,6 +100,12 @@ class FloatModel:
         for step in program.steps:
             if step.base in ops.DEQUANTIZE and len(program.users[step.name]) == 1:
                 units[step.name] = units[program.users[step.name][0].name]
+        # A layer that `quantize_` has prepared chooses its input's grid itself.
+        for choice in (step for step in program.steps if step.base == "choose_qparams_affine"):
+            parts = [part.name for part in program.users[choice.name]]
+            grid = list({user.name: None for part in parts for user in program.users[part]})
+            if len(grid) == 2:
+                units |= dict.fromkeys([choice.name, *parts, grid[0]], units[grid[1]])
         return units
 
     @cached_property

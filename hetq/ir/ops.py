@@ -16,6 +16,8 @@ QUANTIZE = frozenset(
 )
 DEQUANTIZE = frozenset(f"de{name}" for name in QUANTIZE)
 QDQ = QUANTIZE | DEQUANTIZE
+PT2E_QDQ = frozenset(name for name in QDQ if name.endswith(("per_tensor", "per_channel")))
+"""The others come from layers that were quantized one by one, as by torchao's `quantize_`."""
 
 CONVOLUTIONS = frozenset(
     {"convolution", "conv1d", "conv2d", "conv3d"}

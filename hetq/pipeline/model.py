@@ -15,7 +15,7 @@ from hetq.inputs.data.load import DataSource, load_data
 from hetq.inputs.metrics import Metric
 from hetq.inputs.values import Model
 from hetq.ir import ops
-from hetq.ir.float_model import SourceModel
+from hetq.ir.float_model import FloatModel, SourceModel
 from hetq.jobs.cache import Cache, cache_folder
 from hetq.jobs.pool import shared_workers
 from hetq.jobs.scheduler import Scheduler
@@ -101,7 +101,7 @@ class ModelWithData:
         sources = (self._subject.model, self.data, self.eval_data)
         for note in dict.fromkeys(note for source in sources if source for note in source.notes):
             yield Finding("info", "input-note", (), note)
-        if self.data is None and not now.model.quantized and any(map(_static, now.partition.parts)):
+        if self.data is None and any(_static(part, now.model) for part in now.partition.parts):
             message = (
                 "No calibration data was given, so the ranges are those of the model's example "
                 "inputs, and will not hold for real ones. hetq writes no such program: give data, "
@@ -114,13 +114,15 @@ class ModelWithData:
             self.started.jobs.close()
 
 
-def _static(part: Part) -> bool:
+def _static(part: Part, model: FloatModel) -> bool:
     """Whether calibration fixes any of its ranges."""
     adapter, lowered = part.region.adapter, part.answer.lowered
+    if model.quantized.issuperset(part.region.units):
+        return False
     if lowered is None:
         return adapter.scheme in adapter.kind.activations
     return any(
         step.qparams and step.reads and not step.qparams.dynamic
         for step in lowered.quantized.steps
-        if step.base in ops.QUANTIZE
+        if step.base in ops.QUANTIZE & ops.PT2E_QDQ
     )

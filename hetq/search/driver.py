@@ -64,7 +64,7 @@ def _sampling(now: Build, require: Require, seed: int) -> Sampling:
     workload.require_samples()
     if not workload.engine.model.reads:
         raise InputError("The model has no op to place.")
-    if workload.engine.model.quantized:
+    if workload.engine.model.wholly_quantized:
         raise InputError("The model is quantized already, so there is no precision to choose.")
     if require.max_metric_drop is not None and not workload.evaluation.metric:
         raise InputError("A floor on your metric needs the metric: give --metric or metric=.")

@@ -47,6 +47,8 @@ def tensor(value: Tensor) -> str:
 def qparams(value: QParams) -> str:
     if value.dynamic:
         return f"{value.dtype} · dynamic"
+    if value.block:
+        return f"{value.dtype} · blocks of {shape(value.block)}"
     if len(value.scales) > 1:
         return f"{value.dtype} · {len(value.scales)} scales"
     return f"{value.dtype} · s {value.scales[0]:.3g} · z {value.zero_points[0]}"

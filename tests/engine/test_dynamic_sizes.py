@@ -100,5 +100,3 @@ def test_a_model_from_torchaos_quantize_keeps_its_4_bit_weights():
     result = built(net, (2, 128), plan())
     assert closeness(net, result, (2, 128)) > 25
     assert len(result.pte) < 2 * 128 * 256 * 0.7
-    with pytest.raises(hetq.InputError, match="unwrap_tensor_subclass"):
-        hetq.open(torch.export.export(net, (torch.randn(2, 128),)))

@@ -238,3 +238,17 @@ def test_graph_of_empty_lists_is_refused_before_it_is_parsed(members):
     members["models/model.json"] = b"[" + b"[]," * limits.MAX_GRAPH_CONTAINERS
     with pytest.raises(InputError, match="8,000,000 JSON objects"):
         load_model(members.save())
+
+
+def test_a_tensor_subclass_is_read_without_running_what_else_it_holds(tmp_path, marking, marker):
+    from torchao.quantization import IntxWeightOnlyConfig, quantize_
+
+    net = torch.nn.Sequential(torch.nn.Linear(4, 3)).eval()
+    quantize_(net, IntxWeightOnlyConfig())
+    program = torch.export.export(net, (torch.ones(2, 4),))
+    program.state_dict["0.weight"].extra = marking
+    torch.export.save(program, path := tmp_path / "model.pt2")
+    assert torch.equal(use(load_model(path).program), net(torch.ones(2, 4)))
+    assert not marker.exists()
+    torch.export.load(path)
+    assert marker.exists()

@@ -49,13 +49,14 @@ def quantized_on_portable(now: PlacedModel) -> Iterator[Finding]:
         if _dequantized(edge, step) and any(u.base in ops.QUANTIZE for u in edge.users[step.name])
     }
     if nodes := tuple(name for name in names if name in now.requested):
+        ours = [name for name in nodes if now.leaders[name] not in now.model.quantized]
         yield Finding(
             "warning",
             "quantized-on-portable",
             nodes,
             f"{naming(now.graph, nodes)}: quantized, but left on portable kernels, which "
             "dequantize, compute in float and quantize again. That costs time and gains nothing.",
-            fixes=() if now.model.quantized else tuple(fixes.keep_in_float(now, nodes)),
+            fixes=tuple(fixes.keep_in_float(now, ours)) if ours else (),
         )
 
 

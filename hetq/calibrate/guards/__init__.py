@@ -31,7 +31,7 @@ class Guards:
 
 
 def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> Guards:
-    if model.quantized:
+    if model.wholly_quantized:
         return Guards({}, {})
     always, program = _always(model, contents, stats), model.program
     decisions, sums = ruined_decisions(model, stats), growing_sums(program, stats)
@@ -43,7 +43,11 @@ def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats])
         "it handles state that builds up in steps too small for 8 bits": state,
     }
     found = _by_unit(model, narrow) | dict(at_8_bits(model, stats)) | residuals(model, stats)
-    return Guards(always, found | always)
+    return Guards(_still_float(model, always), _still_float(model, found | always))
+
+
+def _still_float(model: FloatModel, reasons: Mapping[str, str]) -> dict[str, str]:
+    return {unit: reason for unit, reason in reasons.items() if unit not in model.quantized}
 
 
 def _always(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> dict[str, str]:

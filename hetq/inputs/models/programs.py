@@ -19,7 +19,8 @@ from hetq.inputs.signature import Signature
 from hetq.inputs.values import Model
 from hetq.ir import ops
 from hetq.ir.stored import Sample
-from hetq.upstream.torch_names import is_tensor_subclass, pytree
+from hetq.upstream.pt2.subclasses import with_plain_weights
+from hetq.upstream.torch_names import pytree
 
 
 def as_model(value: object, name: str, origin: str = "The model") -> Model:
@@ -47,14 +48,8 @@ def as_model(value: object, name: str, origin: str = "The model") -> Model:
 
 def from_program(program: ExportedProgram, name: str, example: Callable[[], Any]) -> Model:
     """`example` gives the flat example inputs or None. A model opens even if they are unusable."""
+    program = with_plain_weights(program)
     calls = list(_calls(program))
-    for path, weight in {**program.state_dict, **program.constants}.items():
-        if is_tensor_subclass(weight):
-            raise InputError(
-                f"The weight {path} of {name} is a {type(weight).__name__}, as torchao's quantize_ "
-                "leaves it, and hetq reads only plain tensors. Bring the float model and choose a "
-                "scheme, or call torchao.utils.unwrap_tensor_subclass(module) before you export."
-            )
     check_ops(len(calls), name)
     if node := next(filter(_trains, calls), None):
         path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
@@ -124,10 +119,6 @@ def _eval_copy(module: nn.Module) -> nn.Module:
     # The module of an exported program has no modes, and says so.
     with suppress(NotImplementedError):
         copied.eval()
-    if any(map(is_tensor_subclass, copied.parameters())):
-        from torchao.utils import unwrap_tensor_subclass
-
-        unwrap_tensor_subclass(copied)
     return copied
 
 

@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from hetq.errors import InputError
+from hetq.inputs.archives import open_archive
 from hetq.inputs.models.programs import from_program
 from hetq.inputs.pt2.archive import Pt2, collector_paused
 from hetq.inputs.pt2.files import open_pt2
 from hetq.inputs.tensor_files import load_tensors, read_members
 from hetq.inputs.values import Model
+from hetq.upstream.pt2.pickled import read_parts
 from hetq.upstream.pt2.program import read_program, read_tensor
-from hetq.upstream.pt2.trust import NeedsCode
+from hetq.upstream.pt2.trust import NeedsCode, pickled_object
 from hetq.upstream.torch_names import pytree
 
 
@@ -53,6 +55,7 @@ def _tensors(pt2: Pt2, kind: str) -> dict[str, Tensor]:
     entries = pt2.tensors(kind)
     records = read_members(pt2.path, pt2.archive, (member for _, member in entries.values()))
     storages: dict[Any, Tensor] = {}
+    subclasses: dict[str, dict[str, Tensor]] = {}
     tensors = {}
     for name, (entry, member) in entries.items():
         if not records[member] and {"as_int": 0} not in entry["tensor_meta"]["sizes"]:
@@ -60,5 +63,18 @@ def _tensors(pt2: Pt2, kind: str) -> dict[str, Tensor]:
                 f"{pt2.path.name} has no values for {name}: it was exported with fake or meta "
                 "tensors. Load the real weights, and export it again."
             )
-        tensors[name] = read_tensor(entry, records[member], storages)
+        if entry["use_pickle"]:
+            subclasses[member] = subclasses.get(member) or _parts(name, records[member], pt2)
+            tensors |= {name + path: part for path, part in subclasses[member].items()}
+        else:
+            tensors[name] = read_tensor(entry, records[member], storages)
     return tensors
+
+
+def _parts(name: str, record: memoryview, pt2: Pt2) -> dict[str, Tensor]:
+    archive = open_archive(io.BytesIO(record), f"{name} in {pt2.path.name}")
+    # Archives inside an archive could each unpack to the limit, and torch compresses none.
+    plain = sum(member.file_size for member in archive.infolist()) <= len(record)
+    if not (parts := plain and read_parts(archive)):
+        raise pickled_object(name)
+    return parts

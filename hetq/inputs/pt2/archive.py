@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from hetq.errors import InputError
 from hetq.inputs.limits import MAX_GRAPH_BYTES, MAX_GRAPH_CONTAINERS, check_bytes, check_ops
-from hetq.upstream.pt2.trust import NeedsCode
+from hetq.upstream.pt2.trust import pickled_object
 from hetq.upstream.pt2.walk import READABLE_SCHEMA, Json
 
 SAVE_AGAIN = "Export the model with torch 2.13 to 2.15, and save it with torch.export.save."
@@ -43,8 +43,8 @@ class Pt2:
         """For each of the `"weights"` or `"constants"`: its entry, and the member that holds it."""
         entries = self._json(f"data/{kind}/{self._model}_{kind}_config.json")["config"]
         for name, entry in entries.items():
-            if entry["use_pickle"] or not entry["path_name"].startswith(("weight_", "tensor_")):
-                raise NeedsCode(f"{name!r} as a pickled object, such as a tensor subclass")
+            if not entry["path_name"].startswith(("weight_", "tensor_")):
+                raise pickled_object(name)
         folder = f"{self._root}data/{kind}/"
         return {name: (entry, folder + entry["path_name"]) for name, entry in entries.items()}
 

@@ -15,6 +15,7 @@ from hetq.ir.describe import describe
 from hetq.ir.program import Program
 from hetq.upstream.pt2.constants import DTYPES
 from hetq.upstream.pt2.sketch import sketch_program
+from hetq.upstream.pt2.trust import pickled_object
 from hetq.upstream.pt2.walk import Json
 
 
@@ -40,6 +41,8 @@ def _graph(path: Path) -> Graph:
     with open_pt2(path) as pt2, collector_paused():
         saved = pt2.program()
         tensors = pt2.tensors("weights") | pt2.tensors("constants")
+        if pickled := [name for name, (entry, _) in tensors.items() if entry["use_pickle"]]:
+            raise pickled_object(pickled[0])  # only loading finds the parts of a tensor subclass
         elements = cache(lambda key: _elements(pt2, *tensors[key]))
         program = sketch_program(saved, lambda weight: elements(weight.key))
         check_ops(_count_steps(program), path.stem)

@@ -81,6 +81,8 @@ def _node(tab: Tab, graph: Graph, node: Node) -> dict[str, Any]:
     known = {each.tensor: each.destination_qparams for each in boundaries if name in each.consumers}
     known |= placement.input_qparams if placement else {}
     reader = origin if origin and node.kind == "op" else node
+    makers = (graph.nodes[name] for name in reader.inputs if name in graph.nodes)
+    known |= {each.name: each.qparams for each in makers if each.kind == "dequantize"}
     inputs = [
         Operand(name, next(iter(graph.nodes[name].outputs), None), known.get(name), is_node=True)
         for name in reader.inputs

@@ -18,6 +18,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from hetq.upstream.pt2.graph import literal, read_graph
 from hetq.upstream.pt2.lookup import read_tree
+from hetq.upstream.pt2.subclasses import read_parts_directly
 from hetq.upstream.pt2.trust import NeedsCode, attribute_path, identifier, inert
 from hetq.upstream.pt2.values import DTYPES, Values
 from hetq.upstream.pt2.walk import STATE, Json, value_name, written_path
@@ -72,6 +73,7 @@ def read_program(
         _verifiers=[load_verifier("TRAINING" if "TRAINING" in saved["verifiers"] else "ATEN")],
         _guards_code=[],
     )
+    read_parts_directly(program)
     _check(program)
     return program
 
@@ -130,7 +132,7 @@ def _check(program: ExportedProgram) -> None:
     """That the graph, its signature and its weights agree, which all later stages assume."""
     signature = program.graph_signature
     tensors = {**program.constants, **program.state_dict}
-    placeholders = program.graph.find_nodes(op="placeholder", sort=False)
+    placeholders = program.graph.find_nodes(op="placeholder")
     for node, spec in zip(placeholders, signature.input_specs, strict=True):
         value = node.meta["val"]
         fits = node.name == spec.arg.name

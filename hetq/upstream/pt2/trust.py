@@ -40,6 +40,7 @@ _CONTROL_FLOW = {
 
 LIBRARIES = {
     "aten": "torch",
+    "export": "torch.export.custom_ops",
     "prims": "torch._prims",
     "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
     "torchao": "torchao.quantization.quant_primitives",
@@ -68,6 +69,10 @@ def is_tensor_operator(saved: str) -> bool:
 
 def unknown_operator(saved: str) -> NeedsCode:
     return NeedsCode(f"a call of {saved!r}, which is not one of torch's tensor operators")
+
+
+def pickled_object(name: str) -> NeedsCode:
+    return NeedsCode(f"{name!r} as a pickled object")
 
 
 def identifier(name: str) -> str:
