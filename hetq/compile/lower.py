@@ -14,9 +14,11 @@ from hetq.backends.blame import BackendRaised, OwnFault, backends_turn, describe
 from hetq.calibrate import observers
 from hetq.calibrate.replay import replayed
 from hetq.compile import repeats
+from hetq.compile.affine import with_kernels
 from hetq.compile.job import Lower
 from hetq.compile.kernels import convert
 from hetq.compile.ports import adopt_grids, integer_name, output_names, with_handoff
+from hetq.compile.prequantized import around
 from hetq.compile.quantize import Hazards, quantize
 from hetq.compile.recovery import rounding
 from hetq.compile.recovery.rows import LayerRows, weight_of
@@ -162,7 +164,12 @@ def prepare_region(
 ) -> tuple[Program, dict[str, str], dict[str, str], dict[str, list[str]]]:
     """What the partitioner is shown, with its repairs, rewrites and recoveries."""
     recoveries: dict[str, list[str]] = {}
-    quantized, repairs = _quantized(job, source, contents, backend, recoveries)
+    model = job.stored.model
+    fixed = {name for name in source.by_name if model.units[name] in model.quantized}
+    quantized, repairs = around(
+        source, fixed, lambda r: _quantized(job, r, contents, backend, recoveries)
+    )
+    quantized = with_kernels(quantized, model, contents, backend)
     if not job.region.adapter.rewrites:
         return quantized, repairs, {}, recoveries
 
@@ -187,8 +194,6 @@ def _quantized(
 ) -> tuple[Program, dict[str, str]]:
     """Adds to `recoveries`."""
     model = job.stored.model
-    if model.quantized:
-        return source, {}
     spared = {step.origin or "" for unit in job.region.spared for step in model.steps[unit]}
     if job.samples is None:
         return quantize(source, contents, backend, spared, Hazards(), observers.calibrate_blindly)
@@ -295,6 +300,10 @@ def _qparams(
             for user in quantized.users[step.name]:
                 if user.origin and user.origin != name:
                     inputs[user.origin][name] = step.qparams
+    for step in source.steps:  # the user's own, whatever kernel has taken its place
+        if step.base in ops.DEQUANTIZE and step.qparams and isinstance(step.args[0], Weight):
+            for user in source.users[step.name]:
+                inputs[user.origin or ""][step.args[0].name] = step.qparams
     # A folded batch norm has no step left; its value is that of the op before it.
     present = {step.origin for step in quantized.steps}
     for step in source.steps:

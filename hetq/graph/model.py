@@ -10,13 +10,16 @@ if TYPE_CHECKING:
 
 Stage = Literal["aten", "quantized", "edge"]
 NodeKind = Literal["input", "op", "quantize", "dequantize", "output"]
+MOST_BLOCKS = 512
 
 
 @dataclass(frozen=True, slots=True)
 class QParams:
     """How integers stand for reals: `real = scale * (integer - zero_point)`.
 
-    There is one scale, or one for each slice along `axis`, or none if the runtime chooses it.
+    There is one scale, or one for each slice along `axis`, or one for each `block` in row-major
+    order, or none if the runtime chooses it. Of over `MOST_BLOCKS` blocks, only an even
+    selection is listed.
     """
 
     dtype: str
@@ -25,6 +28,8 @@ class QParams:
     qmin: int
     qmax: int
     axis: int | None = None
+    block: tuple[int, ...] | None = None
+    """The shape of the values that share a scale, such as `(1, 32)`."""
 
     @property
     def dynamic(self) -> bool:

@@ -1,5 +1,6 @@
 """FX graphs to programs."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from operator import attrgetter
@@ -9,6 +10,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from hetq.graph.model import MOST_BLOCKS
 from hetq.ir import ops
 from hetq.ir.origin import origins
 from hetq.ir.program import Program, Ref, Spec, Step, Symbol, Weight
@@ -154,13 +156,13 @@ def with_qparams(step: Step, contents: Contents) -> Step:
     """Those of a q/dq step, from its arguments."""
     if step.base not in ops.QDQ:
         return step
-    return replace(
-        step,
-        qparams=qparams_of(
-            step,
-            lambda w: contents[w.key].flatten()[: 4096 if len(w.spec.shape) > 1 else None].tolist(),
-        ),
-    )
+
+    def elements(weight: Weight) -> list[Any]:
+        # A large model has tens of millions of blocks, which as Python's floats outweigh it.
+        flat, blocks = contents[weight.key].flatten(), math.prod(weight.spec.shape[1:]) > 1
+        return flat[:: -(-len(flat) // MOST_BLOCKS) if blocks else 1].tolist()
+
+    return replace(step, qparams=qparams_of(step, elements))
 
 
 def _channels_last(tensor: torch.Tensor) -> bool:

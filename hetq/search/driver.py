@@ -68,7 +68,7 @@ def _sampling(now: Build, require: Require, seed: int) -> Sampling:
         raise InputError(
             "The search places one method, or a language model's two alike on the CPU."
         )
-    if workload.engine.model.quantized:
+    if workload.engine.model.wholly_quantized:
         raise InputError("The model is quantized already, so there is no precision to choose.")
     if require.max_metric_drop is not None and not workload.evaluation.metric:
         raise InputError("A floor on your metric needs the metric: give --metric or metric=.")
