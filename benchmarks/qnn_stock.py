@@ -1,4 +1,4 @@
-"""Qualcomm's own flow in ExecuTorch, with nothing of hetq: 8a8w on the whole model, for SM8650."""
+"""Qualcomm's own flow in ExecuTorch, with nothing of hetq: the whole model, for SM8650."""
 
 import os
 from collections.abc import Sequence
@@ -15,11 +15,13 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 os.environ.setdefault("QNN_SDK_ROOT", "")  # or ExecuTorch downloads an SDK
 
 
-def quantized(program: ExportedProgram, samples: Sequence[tuple[Any, ...]]) -> torch.nn.Module:
+def quantized(
+    program: ExportedProgram, samples: Sequence[tuple[Any, ...]], wide: bool = False
+) -> torch.nn.Module:
     """With the observer and the weight grids that hetq uses."""
     quantizer = QnnQuantizer(soc_model=QcomChipset.SM8650)
     quantizer.set_default_quant_config(
-        QuantDtype.use_8a8w,
+        QuantDtype.use_16a8w if wide else QuantDtype.use_8a8w,
         act_observer=MinMaxObserver,
         is_conv_per_channel=True,
         is_linear_per_channel=True,

@@ -89,6 +89,7 @@ class Adapter:
     scheme: str
     rewrites: bool = True
     """Whether hetq may give it an op in another form."""
+    guarded: bool = True
 
     @property
     def kind(self) -> type[Backend]:
@@ -198,9 +199,8 @@ def adapter(target: Target, rewrites: bool = True) -> Adapter:
         problem = first["msg"].removeprefix("Value error, ").rstrip(".")
         raise InputError(f"option {key} is {first['input']!r}. {problem}.") from None
     named = (xxhash.xxh3_64_hexdigest(f.read_bytes()) for f in deploying(kind).files(options))
-    return Adapter(
-        source, "".join([_version(source), *named]), options.model_dump_json(), scheme, rewrites
-    )
+    own, guarded = "".join([_version(source), *named]), getattr(options, "guards", True)
+    return Adapter(source, own, options.model_dump_json(), scheme, rewrites, guarded)
 
 
 def widened(target: Target) -> Target | None:

@@ -73,7 +73,7 @@ def calibrate(
     replayed: set[Any] = set()
 
     def classify(node: fx.Node, observer: Any, value: torch.Tensor) -> None:
-        if isinstance(observer, _STATELESS):
+        if isinstance(observer, _STATELESS) or "calculate_qparams" in vars(observer):
             return
         if node not in varying:
             sources[observer].append(value)
@@ -135,6 +135,23 @@ def calibrate_blindly(prepared: fx.GraphModule) -> None:
             observer(torch.rand([n if isinstance(n, int) else 2 for n in value.shape]))
         else:
             observer(torch.tensor([0.0, 1.0]))
+
+
+def pin(observer: Any, scales: torch.Tensor, zero_points: torch.Tensor) -> None:
+    """It answers with these, whatever it sees."""
+    observer.calculate_qparams = lambda: (scales, zero_points)
+
+
+def can_pin(observer: Any) -> bool:
+    return _loadable(observer) and not observer.is_dynamic
+
+
+def pin_range(observer: Any, values: torch.Tensor) -> None:
+    """To the grid of its own kind that covers these values."""
+    ends = {"quant_min": observer.quant_min, "quant_max": observer.quant_max}
+    plain = pt2e.MinMaxObserver(observer.dtype, observer.qscheme, eps=float(observer.eps), **ends)
+    plain(values)
+    pin(observer, *plain.calculate_qparams())
 
 
 def _loadable(observer: Any) -> bool:

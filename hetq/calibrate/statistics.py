@@ -1,6 +1,7 @@
 """Statistics of the float model's tensors. They hold for every plan, so they are taken once."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +15,7 @@ from hetq.ir import ops
 from hetq.ir.interpret import Watcher
 from hetq.ir.language import DECODE
 from hetq.ir.methods import twin_of
-from hetq.ir.program import Program, Step, is_float
+from hetq.ir.program import Program, Step, is_float, layer_weight
 from hetq.ir.stored import Calls, StoredModel
 from hetq.jobs.job import Job
 from hetq.results.result import Histogram
@@ -48,6 +49,8 @@ class Stats:
     """Of the tensor on the first sample."""
     quietest: float = math.inf
     """The least that its largest magnitude was in any call, other than zero."""
+    channels: np.ndarray | None = None
+    """The least and the greatest in each channel, if a layer reads or makes it."""
 
     @staticmethod
     def of(tensor: torch.Tensor, earlier: "Stats | None" = None) -> "Stats":
@@ -68,7 +71,8 @@ class Stats:
         low, high = min(self.low, other.low), max(self.high, other.high)
         counts = self._rebinned(low, high) + other._rebinned(low, high)
         unbounded, quietest = self.unbounded or other.unbounded, min(self.quietest, other.quietest)
-        return Stats(low, high, counts, unbounded, self.first, quietest)
+        channels = _spanning(self.channels, other.channels)
+        return Stats(low, high, counts, unbounded, self.first, quietest, channels)
 
     def _rebinned(self, low: float, high: float) -> np.ndarray:
         if (low, high) == (self.low, self.high):
@@ -113,6 +117,12 @@ class Stats:
         return Histogram(self.low, self.high, tuple(self.counts.reshape(bins, -1).sum(1).tolist()))
 
 
+def _spanning(one: np.ndarray | None, other: np.ndarray | None) -> np.ndarray | None:
+    if one is None or other is None:
+        return other if one is None else one
+    return np.stack([np.minimum(one[0], other[0]), np.maximum(one[1], other[1])])
+
+
 @dataclass(frozen=True)
 class Calibrate(Job):
     """The statistics of some of the samples."""
@@ -138,6 +148,7 @@ class Calibrate(Job):
         wanted |= {step.reads[0] for step in program.steps if step.base == "cond"}
 
         ranked = rankings(model)
+        axes, channels = _channel_axes(program), dict[str, Any]()
 
         def keep(name: str, value: Any) -> None:
             if (value := torch.as_tensor(value)).numel():
@@ -146,6 +157,11 @@ class Calibrate(Job):
         def observe(name: str, value: Any) -> None:
             if name in wanted:
                 keep(name, value)
+            if name in axes and value.numel():
+                others = [n for n in range(-value.dim(), 0) if n != axes[name]]
+                rows = value[None].float()
+                ends = torch.stack([rows.amin([0, *others]), rows.amax([0, *others])])
+                channels[name] = _spanning(channels.get(name), ends.numpy())
             if name in ranked:
                 keep(name + MARGIN, margins(value, ranked[name]))
 
@@ -164,12 +180,23 @@ class Calibrate(Job):
             for name in stats.keys() & getattr(model.methods.get(DECODE), "steps", {}).keys():
                 stats[name] = stats[name].merge(stats.get(twin_of(name), stats[name]))
         stats = {name: replace(s, counts=s.counts.astype(np.float32)) for name, s in stats.items()}
-        return stats | {name: stats[source] for name, source in same.items() if source in stats}
+        stats |= {name: stats[source] for name, source in same.items() if source in stats}
+        return {name: replace(s, channels=channels.get(name)) for name, s in stats.items()}
 
 
 def combine(earlier: Mapping[str, Stats], later: Mapping[str, Stats]) -> dict[str, Stats]:
     both = {name: earlier[name].merge(later[name]) for name in earlier if name in later}
     return {**earlier, **later, **both}
+
+
+def _channel_axes(program: Program) -> dict[str, int]:
+    """For the tensors at the ends of layers, where all of those agree on it."""
+    found = defaultdict(set)
+    for step in program.steps:
+        if (weight := layer_weight(step)) and not _folds_away(program, step):
+            for name in (step.name, step.args[0].name):
+                found[name].add(1 - len(weight.spec.shape))
+    return {name: axes.pop() for name, axes in found.items() if len(axes) == 1}
 
 
 def _same_values(program: Program) -> dict[str, str]:

@@ -20,9 +20,9 @@ from hetq.compile.kernels import convert
 from hetq.compile.ports import adopt_grids, integer_name, output_names, with_handoff
 from hetq.compile.prequantized import around
 from hetq.compile.quantize import Hazards, quantize
-from hetq.compile.recovery import rounding
-from hetq.compile.recovery.rows import LayerRows, weight_of
-from hetq.compile.rewrites import rewritten
+from hetq.compile.recovery import channels, rounding
+from hetq.compile.recovery.rows import LayerRows
+from hetq.compile.rewrites import Sample, for_quantizer, rewritten
 from hetq.compile.rewrites.embedding import with_integer_tables
 from hetq.compile.row_scales import as_it_runs
 from hetq.compile.verdicts import read_verdicts
@@ -32,7 +32,7 @@ from hetq.ir import ops
 from hetq.ir.capture import Capture
 from hetq.ir.float_model import FloatModel
 from hetq.ir.materialize import Materializer
-from hetq.ir.program import DELEGATE, Compiled, Kernels, Program, Ref, Step, Weight
+from hetq.ir.program import DELEGATE, Compiled, Kernels, Program, Ref, Step, Weight, layer_weight
 from hetq.ir.stored import packed
 from hetq.ir.tensors import Contents
 from hetq.jobs.worker import checkpoint
@@ -166,52 +166,64 @@ def prepare_region(
     recoveries: dict[str, list[str]] = {}
     model = job.stored.model
     fixed = {name for name in source.by_name if model.units[name] in model.quantized}
-    quantized, repairs = around(
-        source, fixed, lambda r: _quantized(job, r, contents, backend, recoveries)
-    )
+    adapter, early = job.region.adapter, dict[str, str]()
+
+    def sample_of(part: Program) -> Sample:
+        samples = job.samples
+        return (lambda: next(replayed(job.stored, samples, list(part.inputs)))) if samples else None
+
+    def quantized_part(part: Program) -> tuple[Program, dict[str, str]]:
+        formed = part
+        if adapter.rewrites:
+            formed, became = for_quantizer(part, contents, adapter, sample_of(part))
+            early.update(became)
+        return _quantized(job, part, formed, contents, backend, recoveries)
+
+    quantized, repairs = around(source, fixed, quantized_part)
     quantized = with_kernels(quantized, model, contents, backend)
-    if not job.region.adapter.rewrites:
+    if not adapter.rewrites:
         return quantized, repairs, {}, recoveries
-
-    def sample() -> list[Any]:
-        assert job.samples
-        return next(replayed(job.stored, job.samples, list(source.inputs)))
-
-    program, rewrites = rewritten(
-        quantized, contents, job.region.adapter, sample if job.samples else None
-    )
-    tied = {weight.key for step in job.stored.model.program.steps if (weight := weight_of(step))}
+    program, rewrites = rewritten(quantized, contents, adapter, sample_of(source))
+    tied = {weight.key for step in job.stored.model.program.steps if (weight := layer_weight(step))}
     program, tables = with_integer_tables(program, contents, backend, tied)
-    return program, repairs, rewrites | tables, recoveries
+    return program, repairs, early | rewrites | tables, recoveries
 
 
 def _quantized(
     job: Lower,
     source: Program,
+    formed: Program,
     contents: Contents,
     backend: Backend,
     recoveries: dict[str, list[str]],
 ) -> tuple[Program, dict[str, str]]:
-    """Adds to `recoveries`."""
+    """`formed` is `source` as it was rewritten. Adds to `recoveries`."""
     model = job.stored.model
     spared = {step.origin or "" for unit in job.region.spared for step in model.steps[unit]}
     if job.samples is None:
-        return quantize(source, contents, backend, spared, Hazards(), observers.calibrate_blindly)
+        return quantize(formed, contents, backend, spared, Hazards(), observers.calibrate_blindly)
     samples, stats = job.samples, job.stats
+    if backend.recoveries.get("equalize") and backend.takes_float:
+        sums = [op for op in channels.float_sums(model.program, source, stats) if op not in spared]
+        recoveries |= {channels.SUMS: sums} if sums else {}
+        spared.update(sums)
 
     def inputs() -> Iterator[list[Any]]:
         return replayed(job.stored, samples, list(source.inputs))
 
     def calibrate(prepared: fx.GraphModule) -> None:
+        if backend.recoveries.get("equalize"):
+            for what, op in channels.Equalizer(prepared, model.program, source, stats).run():
+                recoveries.setdefault(what, []).append(op)
         observers.calibrate(prepared, source, stats, inputs)
         adopt_grids(prepared, source, job.region.handoff)
         # One sample leaves none to judge by.
-        if samples.count > 1 and rounding.compensates(backend, backend.numerics.weight_bits or 32):
+        if samples.count > 1 and backend.recoveries.get("rounding"):
             rows = LayerRows(job.stored, samples)
-            if helped := list(rounding.compensate(prepared, source, contents, backend, rows)):
+            if helped := list(rounding.compensate(prepared, source, contents, rows)):
                 recoveries[rounding.WHAT] = helped
 
-    return quantize(source, contents, backend, spared, Hazards.of(source, stats), calibrate)
+    return quantize(formed, contents, backend, spared, Hazards.of(source, stats), calibrate)
 
 
 def _capture_edge(

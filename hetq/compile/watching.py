@@ -61,22 +61,25 @@ def lower_watched(
     return delegated(exported, backend, partitioner and _Watched(partitioner, watch))
 
 
-def left_over(program: Program, backend: Backend) -> float:
+def left_over(program: Program, contents: Contents, backend: Backend) -> float:
     """The values that portable kernels would write, at the example's size. Infinite on failure."""
     total = math.inf
 
     def count(graph: fx.Graph, preserved: object) -> None:
         nonlocal total
         calls = (node for node in graph.nodes if node.op == "call_function")
-        left = (node.meta.get("val") for node in calls if "delegation_tag" not in node.meta)
+        work = (node for node in calls if ops.family_of(node.target) not in free)
+        left = (node.meta.get("val") for node in work if "delegation_tag" not in node.meta)
         tensors = (value for value in leaves(list(left)) if isinstance(value, torch.Tensor))
         total = sum(program.size(_extent(tensor.numel())) for tensor in tensors)
         raise Decided
 
-    materializer = Materializer(program, Contents())
+    materializer = Materializer(program, contents)
     exported = materializer.exported()
     with suppress(Decided, Exception), materializer.for_every_size():
-        lower_watched(exported, backend, backend.partitioner(), count)
+        # A view costs nothing on portable kernels, unless it ends a delegate.
+        free = ops.QDQ if (partitioner := backend.partitioner()) else {"view"}
+        count(lower_watched(exported, backend, partitioner, count).exported_program().graph, None)
     return total
 
 

@@ -208,5 +208,14 @@ class Program:
         return sum(self.numel(spec) * spec.dtype.itemsize for spec in specs)
 
 
+def layer_weight(step: Step) -> Weight | None:
+    """The weight of a linear layer or a plain convolution, if it is a constant."""
+    if step.base not in ("linear", "conv1d", "conv2d"):
+        return None
+    source, weight = step.args[:2]
+    fits = isinstance(source, Ref) and isinstance(weight, Weight) and len(weight.spec.shape) > 1
+    return weight if fits else None
+
+
 def is_float(value: Any) -> bool:
     return isinstance(value, Spec) and value.dtype.is_floating_point

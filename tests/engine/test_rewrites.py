@@ -169,3 +169,43 @@ def test_a_table_that_is_tied_to_an_8_bit_head_is_stored_once():
     assert kernels(result) == {"embedding_byte", "native_layer_norm"}
     ids = torch.randint(2000, (1, 9))
     assert sqnr(net(ids), on_runtime(result.pte)(ids)[0]) > 30
+
+
+FOR_NPUS = {
+    "relu6": ("tosa", F.relu6),
+    "1-d pools": ("tosa", lambda x: F.avg_pool1d(F.max_pool1d(x.flatten(2), 3, 2, 1), 2)),
+    "a large window": ("u55", lambda x: F.avg_pool2d(x, (12, 4))),
+    "an RMS norm": ("tosa", lambda x: F.rms_norm(x, [12], eps=0.1)),
+    "padding": ("cpu", lambda x: F.avg_pool2d(x, 3, 1, (1, 0))),
+    "the mean of an image": ("cpu", lambda x: x.relu().mean((2, 3))),
+}
+
+
+@pytest.mark.parametrize("name", FOR_NPUS)
+@pytest.mark.extras
+def test_an_op_stays_on_its_target_in_another_form(name):
+    target, function = FOR_NPUS[name]
+    net = Net(lambda m, x: function(m.conv(x)), conv=nn.Conv2d(4, 4, 1))
+    with hetq.open((net, (torch.randn(1, 4, 12, 12),)), "example", plan(target)) as project:
+        predicted, result = project.predict(), project.verify()
+        plain = project.try_plan(plan(target) | {"rewrites": False})
+    fell = [any(n.fell_back for n in each.nodes.values()) for each in (plain, predicted, result)]
+    assert fell == [True, False, False]
+    assert result.ok and len(result.delegates) == 1 and result.accuracy.sqnr_db > 25
+
+
+def test_attention_is_lighter_on_portable_kernels_too():
+    function, make = ATTENTIONS["plain"]
+    result = built(net := Net(function), make(), plan("plain"))
+    assert kernels(result).isdisjoint({"expand_copy", "where", "eq"})
+    assert sqnr(net(*(inputs := make())), on_runtime(result.pte)(*inputs)[0]) > 100
+
+
+@pytest.mark.extras
+def test_without_guards_a_fragile_op_stays_on_the_npu():
+    net, x = Net(lambda m, x: m.norm(x), norm=nn.LayerNorm(512)), torch.randn(4, 512)
+    x[0, 0] = 40
+    for guards in (True, False):
+        targets = {"npu": {"backend": "tosa", "options": {"guards": guards}}}
+        with hetq.open((net, (x,)), "example", {"targets": targets, "default": "npu"}) as project:
+            assert project.lower().nodes["layer_norm"].fell_back == guards

@@ -94,6 +94,6 @@ def safeguards(now: PlacedModel) -> Iterator[Finding]:
         for name, what in part.answer.lowered.rewrites.items() if part.answer.lowered else ():
             groups["rewritten", what].append(name)
         for what, names in part.answer.lowered.recoveries.items() if part.answer.lowered else ():
-            groups["recovered", what] += names
+            groups["recovered", what] += dict.fromkeys(names)
     for (kind, what), nodes in groups.items():
         yield Finding("info", kind, tuple(nodes), f"{naming(now.graph, nodes)}: {what}.")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from hetq.backends.contract.options import BackendOptions, StaticOptions
+from hetq.backends.contract.options import BackendOptions, ObserverOptions, StaticOptions
 from hetq.backends.contract.roles import (
     Explaining,
     Exporting,
@@ -62,6 +62,19 @@ class Backend(Installing, Placing, Quantizing, Lowering, Explaining, Running, Ex
         if one_scale and scheme.static_type and scheme.granularity == "channel":
             return replace(scheme, granularity="tensor")
         return scheme
+
+    @property
+    def recoveries(self) -> dict[str, bool]:
+        """By option, whether each way to win back accuracy that suits the scheme is on."""
+        options, scheme, found = self.options, self.numerics, {}
+        if isinstance(options, ObserverOptions):
+            if (bits := scheme.weight_bits or 32) <= 8:
+                usual = "compensated" if bits <= 4 else "nearest"
+                found["rounding"] = (options.rounding or usual) == "compensated"
+            if scheme.static_type and not scheme.is_wide:
+                free = self.takes_float and not options.observer
+                found["equalize"] = free if options.equalize is None else options.equalize
+        return found
 
     # A scheme may also be a bare description, with these two tables to say the rest.
     activations: ClassVar[Mapping[str, str]] = {}

@@ -12,7 +12,7 @@ class BackendOptions(BaseModel):
 
 
 class ObserverOptions(BackendOptions):
-    """With these, a target can choose its observer and its rounding, whatever its quantizer."""
+    """With these, a target can choose its ranges and its rounding, whatever its quantizer."""
 
     observer: Literal["min-max", "histogram", "percentile"] | None = None
     """How the range of an activation is chosen. Left out, the quantizer's own way."""
@@ -20,6 +20,10 @@ class ObserverOptions(BackendOptions):
     """Where the percentile observer clips each tail."""
     rounding: Literal["nearest", "compensated"] | None = None
     """How weights are rounded. Left out, compensated at 4 bits or fewer, and else nearest."""
+    equalize: bool | None = None
+    """Whether loud channels are turned down at 8 bits. Left out, on a target that takes floats."""
+    guards: bool = True
+    """Whether the ops that quantizing would wreck stay in float, and so leave an NPU."""
 
 
 class StaticOptions(ObserverOptions):

@@ -1,7 +1,6 @@
 """The schemes that XNNPACK runs but its PT2E quantizer does not offer."""
 
 from operator import attrgetter
-from typing import Any
 
 import torch
 from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import XNNPACKQuantizer
@@ -9,6 +8,7 @@ from torch import fx
 from torchao.quantization.pt2e.quantizer import Quantizer
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from hetq.backends.editing import insert_constant, insert_op
 from hetq.backends.op_lists import op_name
 from hetq.ir import ops
 
@@ -19,23 +19,6 @@ _SAFE_IN_HALF = (
     | ops.RESHAPES
     | {*("add", "permute", "transpose", "max_pool2d", "avg_pool2d", "sigmoid", "hardswish", "gelu")}
 )
-
-
-def _insert(user: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """A new node before `user`, which counts as a part of it."""
-    with user.graph.inserting_before(user):
-        node = user.graph.call_function(op, args, kwargs)
-    values = fx.node.map_arg(args, lambda source: source.meta["val"])
-    node.meta = {"val": op(*values, **kwargs), "nn_module_stack": user.meta.get("nn_module_stack")}
-    return node
-
-
-def _constant(model: fx.GraphModule, user: fx.Node, role: str, tensor: torch.Tensor) -> fx.Node:
-    model.register_buffer(name := f"_{user.name}_{role}", tensor)
-    with model.graph.inserting_before(user):
-        node = model.graph.get_attr(name)
-    node.meta["val"] = user.meta["val"].fake_mode.from_tensor(tensor, static_shapes=True)
-    return node
 
 
 class GroupedWeights(XNNPACKQuantizer):
@@ -62,9 +45,9 @@ class GroupedWeights(XNNPACKQuantizer):
             scale = (groups.abs().amax(-1) / 7.5).clamp(min=2**-24).bfloat16().float()
             codes = (groups / scale[..., None]).round().clamp(-8, 7).flatten(1).to(torch.int8)
             parts = {"codes": codes, "scale": scale, "zero": torch.zeros_like(scale).to(torch.int8)}
-            first, *grid = (_constant(model, node, *part) for part in parts.items())
+            first, *grid = (insert_constant(model, node, *part) for part in parts.items())
             block = [1, self._size]
-            node.update_arg(1, _insert(node, _DEQUANTIZE, first, block, *grid, torch.int8, -8, 7))
+            node.update_arg(1, insert_op(node, _DEQUANTIZE, first, block, *grid, torch.int8, -8, 7))
         model.graph.eliminate_dead_code()
         model.recompile()
         return model
@@ -91,9 +74,9 @@ class HalfPrecision(Quantizer):
         def cast(source: fx.Node, user: fx.Node, dtype: torch.dtype) -> fx.Node:
             if source.op == "get_attr":
                 weight = attrgetter(str(source.target))(model).detach().to(dtype)
-                return _constant(model, user, source.name, weight)
+                return insert_constant(model, user, source.name, weight)
             if source not in casts:
-                casts[source] = _insert(user, _CAST, source, dtype=dtype)
+                casts[source] = insert_op(user, _CAST, source, dtype=dtype)
             return casts[source]
 
         for node in list(model.graph.nodes):

@@ -26,6 +26,8 @@ class Guards:
     """Those, and the ones for which 16 bits would do."""
 
     def on(self, adapter: Adapter) -> Mapping[str, str]:
+        if not adapter.guarded:
+            return {}
         narrow = adapter.kind.activations.get(adapter.scheme) in ("int8", "uint8")
         return self.at_8_bits if narrow else self.always
 

@@ -32,13 +32,18 @@ def at_8_bits(model: FloatModel, stats: Mapping[str, Stats]) -> Iterator[tuple[s
             yield unit, "a pool works on its input's scale, too coarse for this average in 8 bits"
 
 
-def residuals(model: FloatModel, stats: Mapping[str, Stats]) -> dict[str, str]:
-    """A transformer's residual stream has a few huge values, and a norm then magnifies the rest."""
-    program = model.program
+def residual_stream(program: Program) -> set[str]:
+    """What reaches a norm through sums and moves, and the tensors that feed that."""
     norms = [step.name for step in program.steps if step.base in ops.NORMS]
     stream = upstream(program, norms, lambda step: ops.family(step.base) in CARRIERS) - set(norms)
     stream |= {name for step in program.steps if step.name in stream for name in step.reads}
-    stream |= {program.by_name[name].reads[0] for name in norms if program.by_name[name].reads}
+    return stream | {program.by_name[n].reads[0] for n in norms if program.by_name[n].reads}
+
+
+def residuals(model: FloatModel, stats: Mapping[str, Stats]) -> dict[str, str]:
+    """A transformer's residual stream has a few huge values, and a norm then magnifies the rest."""
+    program = model.program
+    stream = residual_stream(program)
 
     def swamped(name: str) -> bool:
         if name not in stream or name not in stats or stats[name].low >= 0:

@@ -15,12 +15,12 @@ import torch
 import xxhash
 from torch import Tensor, fx
 
-from hetq.backends import Backend
+from hetq.calibrate.observers import pin
 from hetq.compile.recovery.grids import Grid, compensated
-from hetq.compile.recovery.rows import LayerRows, weight_of
+from hetq.compile.recovery.rows import LayerRows
 from hetq.ir import ops
 from hetq.ir.origin import origins
-from hetq.ir.program import Program, Weight
+from hetq.ir.program import Program, Weight, layer_weight
 from hetq.ir.tensors import Contents
 from hetq.jobs.blobs import raw
 from hetq.jobs.job import key_of
@@ -33,26 +33,18 @@ _Site = tuple[Tensor, Grid, Callable[[Tensor, Grid], None]]
 """A weight as a matrix, its grid, and a function that puts other integers in the graph."""
 
 
-def compensates(backend: Backend, bits: int) -> bool:
-    """Whether a weight of so many bits is to be compensated."""
-    chosen = getattr(backend.options, "rounding", None)
-    return chosen == "compensated" if chosen else bits <= 4
-
-
 @torch.no_grad()
 def compensate(
-    prepared: fx.GraphModule, region: Program, contents: Contents, backend: Backend, rows: LayerRows
+    prepared: fx.GraphModule, region: Program, contents: Contents, rows: LayerRows
 ) -> Iterator[str]:
     """To be called once the observers are filled. Yields the ops where it helped."""
-    weights = {step.origin: weight for step in region.steps if (weight := weight_of(step))}
+    weights = {step.origin: weight for step in region.steps if (weight := layer_weight(step))}
     moments = _Moments(rows)
     for node, origin in origins(prepared.graph).items():
         layer = origin in weights and ops.family_of(node.target) in ("linear", "conv1d", "conv2d")
         if not layer or not (site := _site(prepared, node.args[1], contents[weights[origin].key])):
             continue
         matrix, grid, put = site
-        if not compensates(backend, int((grid.high - grid.low).max()).bit_length()):
-            continue
         checkpoint()
         hashes = (xxhash.xxh3_128_hexdigest(raw(t)) for t in (matrix, grid.scales, grid.low))
         key = key_of(rows.key(weights[origin]), *hashes, grid.least)
@@ -93,8 +85,7 @@ def _observed(observer: Any, weight: Tensor) -> _Site | None:
 
     def put(integers: Tensor, grid: Grid) -> None:
         weight.copy_(grid.values(integers).view_as(weight))
-        chosen = grid.scales.flatten().to(scales) if each else scales
-        observer.calculate_qparams = lambda: (chosen, zeros)
+        pin(observer, grid.scales.flatten().to(scales) if each else scales, zeros)
 
     least = float(observer.eps) if each else None
     grid = Grid(scale.clone(), observer.quant_min - zero, observer.quant_max - zero, least)
@@ -114,11 +105,11 @@ class _Moments:
                 _tamed(rows.float()).unflatten(1, (-1, width)).transpose(0, 1)
                 for rows in self._rows[weight]
             )
-            moments = seen.mT @ seen / seen.shape[1]
+            moments = seen.mT @ seen / (count := seen.shape[1] or 1)
             power = moments.diagonal(dim1=1, dim2=2)
             variance = (power - seen.mean(1).square()).clamp(min=0)
             # The fewer the rows, the less their correlations are to be trusted.
-            doubt = min(math.sqrt(width / seen.shape[1]) / 2, 2)
+            doubt = min(math.sqrt(width / count) / 2, 2)
             power += doubt * (variance + variance.median(1, True).values) + 1e-4 * power + 1e-20
             self._last = {key: (moments, unseen)}
         return self._last[key]
@@ -142,4 +133,5 @@ def _better(matrix: Tensor, grid: Grid, moments: _Moments, weight: Weight) -> tu
         return torch.linalg.vector_norm(unseen @ (values - matrix).unflatten(0, (len(seen), -1)).mT)
 
     helps = noise(fitted.values(codes)) < noise(grid.values(grid.nearest(matrix)))
-    return (codes.to(torch.int16 if codes.abs().max() > 127 else torch.int8), fitted) * bool(helps)
+    fits = codes.min() >= -128 and codes.max() <= 127
+    return (codes.to(torch.int8 if fits else torch.int32), fitted) if helps else ()

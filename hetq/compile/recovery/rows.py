@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hetq.calibrate.samples import Samples
-from hetq.ir.program import Ref, Step, Weight
+from hetq.ir.program import Step, Weight, layer_weight
 from hetq.ir.stored import StoredModel, float_values
 from hetq.jobs.cache import Cache, cache_folder
 from hetq.jobs.job import key_of
@@ -24,8 +24,7 @@ from hetq.jobs.job import key_of
 _MOST_ROWS = 8192
 _MOST_VALUES = 768 << 20
 """Of all layers together, at two bytes each."""
-_HELD_OUT = 8
-"""One sample in so many, from the end, only judges."""
+_HELD_OUT = 16
 
 
 @dataclass(frozen=True)
@@ -46,19 +45,8 @@ class _Reading:
         return F.unfold(value, *window).mT.reshape(-1, self.width)
 
 
-def weight_of(step: Step) -> Weight | None:
-    """If the step is a layer whose rounding can be compensated."""
-    if step.base not in ("linear", "addmm", "conv1d", "conv2d"):
-        return None
-    source, weight = step.args[1:3] if step.base == "addmm" else step.args[:2]
-    fits = isinstance(source, Ref) and isinstance(weight, Weight) and len(weight.spec.shape) > 1
-    return weight if fits else None
-
-
 def _reading(step: Step, weight: Weight) -> _Reading:
     shape: Any = weight.spec.shape
-    if step.base == "addmm":
-        return _Reading(step.args[1].name, shape[0])
     if not (kernel := shape[2:]):
         return _Reading(step.args[0].name, shape[1])
     given = step.arguments
@@ -88,7 +76,7 @@ class LayerRows:
     def _readings(self) -> Mapping[str, tuple[_Reading, ...]]:
         found = defaultdict(list)
         for step in self._stored.model.program.steps:
-            if weight := weight_of(step):
+            if weight := layer_weight(step):
                 found[weight.key].append(_reading(step, weight))
         return {
             key: tuple(dict.fromkeys(use for use in uses if use.width == uses[0].width))
@@ -116,18 +104,27 @@ class LayerRows:
     def _take(self, layers: Sequence[tuple[_Reading, ...]]) -> dict[Any, tuple[Tensor, Tensor]]:
         stored, count = self._stored, self._samples.count
         most = min(_MOST_ROWS, _MOST_VALUES // sum(uses[0].width for uses in layers))
-        names = list(dict.fromkeys(use.tensor for uses in layers for use in uses))
-        calls = (self._samples[position] for position in range(count))
         random, taken = torch.Generator().manual_seed(0), defaultdict(list)
-        for values in float_values(stored.model, stored.contents(), names, calls):
-            by_name = dict(zip(names, values, strict=True))
-            for uses in layers:
-                rows = torch.cat([use.rows(by_name[use.tensor]) for use in uses])
-                if len(rows) > (share := -(-most // count)):
-                    rows = rows[torch.randperm(len(rows), generator=random)[:share]]
-                taken[uses].append(rows.bfloat16())
-        cut = count - max(1, count // _HELD_OUT)
-        return {
-            uses: (torch.cat((parts := taken.pop(uses))[:cut]), torch.cat(parts[cut:]))
-            for uses in layers
-        }
+        for method in stored.model.each.values():
+            own = {uses: [u for u in uses if u.tensor in method.program.values] for uses in layers}
+            names = list(dict.fromkeys(use.tensor for uses in own.values() for use in uses))
+            calls = (self._samples[position] for position in range(count))
+            for values in (
+                float_values(stored.model, stored.contents(), names, calls) if names else ()
+            ):
+                by_name = dict(zip(names, values, strict=True))
+                for uses in filter(own.get, layers):
+                    rows = torch.cat([use.rows(by_name[use.tensor]) for use in own[uses]])
+                    if len(rows) > (share := -(-most // count)):
+                        rows = rows[torch.randperm(len(rows), generator=random)[:share]]
+                    taken[uses].append(rows.bfloat16())
+        return {uses: _divided(taken.pop(uses, []), uses[0].width) for uses in layers}
+
+
+def _divided(calls: list[Tensor], width: int) -> tuple[Tensor, Tensor]:
+    """The last calls only judge. They have at least a sixteenth of the rows, if others are left."""
+    cut, total = len(calls), sum(map(len, calls))
+    while cut > 1 and _HELD_OUT * sum(map(len, calls[cut:])) < total:
+        cut -= 1
+    none = torch.empty(0, width, dtype=torch.bfloat16)
+    return torch.cat([none, *calls[:cut]]), torch.cat([none, *calls[cut:]])

@@ -1,10 +1,11 @@
 """Other forms of the ops that a target would leave to portable kernels. This runs in a worker.
 
-A rewrite is a file with `WHAT` and `rewrite(form)`, and its line in `_REWRITES`. It is used only
-if the target's partitioner leaves less of it than of the op, and if it gives the op's values on
-the user's first sample. Regions are rewritten after they are quantized, so no grid changes.
+A rewrite is a file with `WHAT` and `rewrite(form)`, and its line in `_EARLY` or `_LATE`. It is used
+only if the target leaves less of it than of the op, and if it gives the op's values on the user's
+first sample.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,9 +14,23 @@ import torch
 import xxhash
 from cachetools import LRUCache
 
-from hetq.backends import Backend, KernelBackend
+from hetq.backends import KernelBackend
 from hetq.backends.registry import Adapter
-from hetq.compile.rewrites import attention, batched_product, constants, reshape, scalar_operand
+from hetq.calibrate.observers import calibrate_blindly
+from hetq.compile.quantize import Hazards, quantize
+from hetq.compile.rewrites import (
+    attention,
+    batched_product,
+    constants,
+    image_mean,
+    padding,
+    pool_1d,
+    reshape,
+    rms_norm,
+    scalar_operand,
+    spelling,
+    window,
+)
 from hetq.compile.rewrites.form import Form
 from hetq.compile.watching import left_over
 from hetq.ir import ops
@@ -26,7 +41,12 @@ from hetq.ir.program import Program, Ref, Spec, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.trees import leaves
 
-_REWRITES = (attention, batched_product, reshape, scalar_operand)
+_EARLY = (pool_1d, rms_norm, spelling, window)
+"""Before quantizing, for the ops that a quantizer would pass over."""
+_LATE = (attention, batched_product, image_mean, padding, reshape, scalar_operand)
+"""After it, so that no grid changes and the new steps stay in float."""
+Sample = Callable[[], Sequence[Any]] | None
+"""Gives the region's inputs in one call."""
 
 
 @dataclass(frozen=True)
@@ -37,28 +57,43 @@ class _Recipe:
     what: str
 
 
-_recipes = LRUCache[tuple[Adapter, str], _Recipe | None](4096)
+_recipes = LRUCache[tuple[Adapter, bool, str], _Recipe | None](4096)
 """A recipe is chosen for an op by itself, so it does not depend on what a worker did before."""
 
 
-def rewritten(
-    region: Program,
-    contents: Contents,
-    adapter: Adapter,
-    sample: Callable[[], Sequence[Any]] | None,
+def for_quantizer(
+    region: Program, contents: Contents, adapter: Adapter, sample: Sample
 ) -> tuple[Program, dict[str, str]]:
-    """With what each of the user's ops became. `sample` gives the region's inputs in one call."""
+    """The float region, with what each of the user's ops became."""
+    if issubclass(adapter.kind, KernelBackend):
+        return region, {}
+    return _with_recipes(region, contents, adapter, sample, early=True)
+
+
+def rewritten(
+    region: Program, contents: Contents, adapter: Adapter, sample: Sample
+) -> tuple[Program, dict[str, str]]:
+    """The same for a region that has been quantized."""
     backend = adapter.create()
     region, gone = constants.folded(region, contents, backend.folds_weights)
     became = {step.origin or "": constants.WHAT for step in gone if step.base not in ops.QDQ}
     # A backend with passes of its own has chosen its forms already.
     has_passes = isinstance(backend, KernelBackend) or backend.own_steps() - {"after_lowering"}
-    if not backend.takes_float or has_passes or not backend.partitioner():
+    if not backend.takes_float or has_passes:
         return region, became
-    recipes = {s.name: found for s in region.steps if (found := _recipe(region, s, adapter))}
-    if recipes and sample:
+    region, more = _with_recipes(region, contents, adapter, sample, early=False)
+    return constants.folded(region, contents, backend.folds_weights)[0], became | more
+
+
+def _with_recipes(
+    region: Program, contents: Contents, adapter: Adapter, sample: Sample, early: bool
+) -> tuple[Program, dict[str, str]]:
+    recipes = {s.name: found for s in region.steps if (found := _recipe(region, s, adapter, early))}
+    if not recipes:
+        return region, {}
+    if sample:
         _Checking(contents, recipes).run(region.returning(map(Ref, recipes)), sample())
-    steps: dict[str, Step] = {}
+    steps, became = dict[str, Step](), {}
     for step in region.steps:
         if recipe := recipes.get(step.name):
             _paste(step, recipe.program, steps)
@@ -85,22 +120,31 @@ def _alone(region: Program, step: Step) -> Program:
     return Program(inputs, (op,), (Ref("op"),), region.symbols)
 
 
-def _recipe(region: Program, step: Step, adapter: Adapter) -> _Recipe | None:
+def _recipe(region: Program, step: Step, adapter: Adapter, early: bool) -> _Recipe | None:
     if step.base in ops.QDQ or not isinstance(step.value, Spec) or any(step.find(Program)):
         return None
-    if (key := (adapter, repr(alone := _alone(region, step)))) not in _recipes:
-        _recipes[key] = _best(alone, adapter.create())
+    if (key := (adapter, early, repr(alone := _alone(region, step)))) not in _recipes:
+        _recipes[key] = _best(alone, adapter, early)
     return _recipes[key]
 
 
-def _best(alone: Program, backend: Backend) -> _Recipe | None:
-    for rewrite in _REWRITES:
+def _best(alone: Program, adapter: Adapter, early: bool) -> _Recipe | None:
+    def left(program: Program) -> float:
+        backend = adapter.create()
+        if early:
+            try:
+                program, _ = quantize(program, contents, backend, (), Hazards(), calibrate_blindly)
+            except Exception:
+                return math.inf
+        return left_over(constants.folded(program, contents, True)[0], contents, backend)
+
+    contents = Contents()
+    for rewrite in _EARLY if early else _LATE:
         if result := rewrite.rewrite(form := Form(alone)):
-            contents = Contents()
             # Through a graph, which gives each new step its type.
             typed = Capture(contents).module(Materializer(form.giving(result), contents).module())
             other = replace(typed, symbols=alone.symbols)
-            if left_over(other, backend) < left_over(alone, backend):
+            if (before := left(alone)) and left(other) < before:
                 return _Recipe(other, rewrite.WHAT)
     return None
 

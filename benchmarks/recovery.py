@@ -1,0 +1,90 @@
+"""Static int8 on XNNPACK with each of hetq's recoveries, and beside NNCF's.
+
+    uv run python benchmarks/recovery.py [NAME ...]
+    uv run --extra openvino python benchmarks/recovery.py --nncf [NAME ...]
+
+All calibrate on 8 samples and are judged on 4 others. Prints a Markdown table.
+"""
+
+import argparse
+import copy
+import os
+from typing import Any
+
+import models
+import torch
+from programs import seconds, sqnr
+from torch.utils._pytree import tree_leaves
+
+import hetq
+from hetq.upstream.etdump import use_one_thread
+from hetq.upstream.runtime import load
+
+OPTIONS = {
+    "Plain": {"equalize": False},
+    "Default": {},
+    "With compensated rounding": {"rounding": "compensated"},
+}
+NNCF = {
+    "Ranges alone": {"fast_bias_correction": None},
+    "Bias correction": {},
+    "With SmoothQuant": {"smooth_quant": True},
+}
+
+
+def plan(options: dict[str, Any]) -> dict[str, Any]:
+    target = {"backend": "xnnpack", "options": options}
+    return {"targets": {"cpu": target}, "default": "cpu", "require": {"min_sqnr_db": 0}}
+
+
+def own(module: Any, program: Any, calibration: Any, unseen: Any) -> list[str]:
+    """Measured on the runtime, with each time as a share of the first program's."""
+    with hetq.open(program, calibration, plan({})) as project:
+        runs = [load(project.try_plan(plan(options)).pte) for options in OPTIONS.values()]
+    times = seconds(runs, unseen[0])
+    return [
+        f"{sqnr(run, module, unseen):.1f} dB, {time / times[0]:.2f}x"
+        for run, time in zip(runs, times, strict=True)
+    ]
+
+
+def by_nncf(module: Any, program: Any, calibration: Any, unseen: Any) -> list[str]:
+    """Simulated in torch, with ExecuTorch's XNNPACK quantizer choosing the ops and their grids."""
+    os.environ["NNCF_CI"] = "1"  # which turns its telemetry off
+    import nncf
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+    from nncf.experimental.torch.fx import quantize_pt2e
+
+    def cell(settings: dict[str, Any]) -> str:
+        config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
+        quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
+        graph = copy.deepcopy(program).module(check_guards=False)
+        try:
+            made = quantize_pt2e(graph, quantizer, nncf.Dataset(calibration), **settings)
+        except Exception as error:
+            return f"raises {type(error).__name__}"
+        with torch.no_grad():
+            return f"{sqnr(lambda sample: tree_leaves(made(*sample)), module, unseen):.1f} dB"
+
+    return list(map(cell, NNCF.values()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    names = ["distilbert", "dinov2", "vit", "whisper_encoder", "resnet18"]
+    parser.add_argument("names", nargs="*", default=names)
+    parser.add_argument("--nncf", action="store_true", help="run NNCF in hetq's place")
+    arguments = parser.parse_args()
+    use_one_thread()
+    torch.set_num_threads(1)
+    columns, measure = (NNCF, by_nncf) if arguments.nncf else (OPTIONS, own)
+    print(f"| Model | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    for name in arguments.names:
+        module, example = getattr(models, name)()
+        data = models.samples(name, 8), models.samples(name, 4, seed=1)
+        cells = measure(module, torch.export.export(module, example), *data)
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
