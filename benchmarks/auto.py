@@ -16,12 +16,14 @@ import models
 import stock
 import torch
 from executorch.runtime import Runtime
-from live import run_times, timed, warm_workers
+from live import timed, warm_workers
+from programs import seconds as least_seconds
 from torch import nn
 
 import hetq
 from hetq.run.sqnr import Power
 from hetq.upstream.etdump import use_one_thread
+from hetq.upstream.runtime import load
 
 FLOORS = {
     "resnet18": (36, 44),
@@ -84,7 +86,7 @@ def plans(name: str) -> None:
             ptes[floor] = found.result.pte
         ptes |= {t: p.try_plan({"targets": CPU, "default": t}).pte for t in CPU}
     ptes["stock"] = stock.edit(copy.deepcopy(program), samples).to_executorch().buffer
-    times = dict(zip(ptes, run_times(list(ptes.values()), samples[0]), strict=True))
+    times = dict(zip(ptes, least_seconds(list(map(load, ptes.values())), samples[0]), strict=True))
     db = sqnrs(ptes, module, unseen)
     cells = {key: f"{times[key] * 1e3:.1f} ms, {db[key]:.1f} dB" for key in ptes}
     print(f"| {name} | {' | '.join(cells[key] for key in (*CPU, 'stock'))} |", flush=True)

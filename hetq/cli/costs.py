@@ -59,7 +59,11 @@ def auto(
     data: Data = None,
     eval_data: EvalData = None,
     metric: Metric = None,
+    minimize: Annotated[
+        str, typer.Option(help="time or size above a floor, or error within --max-size.")
+    ] = "time",
     min_sqnr: Annotated[float | None, typer.Option(help="The floor, in dB.")] = None,
+    max_kl: Annotated[float | None, typer.Option(help="The floor for a language model.")] = None,
     max_top1_drop: Annotated[
         float | None, typer.Option(help="The floor, in percentage points. It needs labels.")
     ] = None,
@@ -82,11 +86,13 @@ def auto(
     report: Report = None,
     backend_files: BackendFiles = None,
 ) -> None:
-    """Find the cheapest plan that meets a floor. If none does, exits with 1."""
+    """Find the fastest, smallest or most accurate plan. If none meets the goal, exits with 1."""
     from hetq.results.proposal import Goal
 
     options = {
+        "minimize": minimize,
         "min_sqnr_db": min_sqnr,
+        "max_kl": max_kl,
         "max_top1_drop": max_top1_drop,
         "max_metric_drop": max_metric_drop,
         "max_pte_bytes": max_size,

@@ -3,16 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from hetq.errors import InputError, nearest
 from hetq.plan import Plan, Require
-from hetq.results.accuracy import Accuracy, Evidence
+from hetq.results.accuracy import Accuracy, Evidence, decibels
 from hetq.results.costs import Costs
 from hetq.results.report import plain
 from hetq.results.result import Result
+
+Objective = Literal["time", "size", "error"]
 
 
 class Goal(BaseModel):
@@ -20,7 +22,10 @@ class Goal(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    minimize: Objective = "time"
+    """`error` needs `max_pte_bytes`, and the others need a floor."""
     min_sqnr_db: float | None = None
+    max_kl: float | None = Field(default=None, gt=0)
     max_top1_drop: float | None = Field(default=None, ge=0, le=100)
     max_metric_drop: float | None = Field(default=None, ge=0)
     max_pte_bytes: int | None = Field(default=None, gt=0)
@@ -50,10 +55,14 @@ class Goal(BaseModel):
     def require(self, plan: Plan) -> Require:
         given = self.model_dump(include=set(Require.model_fields), exclude_none=True)
         require = plan.require.model_copy(update=given)
-        floors = {"min_sqnr_db", "max_top1_drop", "max_metric_drop", "min_agreement"}
-        if not require.model_dump(include=floors, exclude_none=True):
+        floors = {"min_sqnr_db", "max_kl", "max_top1_drop", "max_metric_drop", "min_agreement"}
+        if self.minimize == "error":
+            if require.max_pte_bytes is None:
+                raise InputError("A search for the least error needs a limit on the size.")
+        elif not require.model_dump(include=floors, exclude_none=True):
             raise InputError(
-                "A search needs a floor: a least SQNR, or a greatest drop in top-1 or your metric."
+                "A search needs a floor: a least SQNR, a greatest KL, or a greatest drop in top-1 "
+                "or your metric."
             )
         return require
 
@@ -85,12 +94,20 @@ class Candidate:
     device_seconds: float
     unpriced_bytes: float
     """The traffic of work that has no figure on either clock."""
+    nbytes: int
+    """Of the `.pte`."""
     sqnr_db: float
+    """For a language model, its KL as if that were noise: -10 log KL."""
     evidence: Evidence
     """Of the SQNR."""
     verified: bool
     """Whether it was really lowered and run. If not, its cost is predicted from its blocks'."""
     meets: bool
+    kl: float | None = None
+
+    @property
+    def quality(self) -> str:
+        return decibels(self.sqnr_db) if self.kl is None else f"KL {self.kl:.3f}"
 
 
 @dataclass(frozen=True)
@@ -106,6 +123,7 @@ class Proposal:
     """Cheapest first."""
     sensitivity: Sensitivity | None
     notes: tuple[str, ...]
+    minimized: Objective = "time"
 
     def to_dict(self) -> dict[str, Any]:
         """The plan's report, with the search's own part."""
@@ -116,6 +134,7 @@ class Proposal:
             "ok": self.met,
             "cost": self.costs and self.costs.to_dict(),
             "search": {
+                "minimized": self.minimized,
                 "held_out": self.held_out and self.held_out.to_dict(),
                 "candidates": plain(candidates),
                 "sensitivity": plain(self.sensitivity),

@@ -10,6 +10,8 @@ from hetq.ir.program import Weight
 
 Units = tuple[str, ...]
 MOST_BLOCKS = 48
+_MOST_ADDED = 24
+_MATTERS = 0.1
 
 
 def blocks_of(model: FloatModel, pinned: Mapping[str, str]) -> list[Units]:
@@ -19,15 +21,8 @@ def blocks_of(model: FloatModel, pinned: Mapping[str, str]) -> list[Units]:
     quantizers and backends fuse a convolution with its norm and its activation.
     """
     order = list(model.reads)
-    heavy = {
-        unit
-        for unit in order
-        for step in model.steps[unit]
-        if macs(model.program, step) or (step.base == "embedding" and any(step.find(Weight)))
-    }
+    heavy, norms = _heavy(model), _norms(model)
     depths = range(max((len(model.steps[unit][0].scope) for unit in order), default=0), 0, -1)
-    # A norm is cheap but fragile, so it is a block of its own where there is room.
-    norms = {unit for unit in order if model.operator(unit) in ops.NORMS}
     levels = (_runs(model, order, h, d) for d in (None, *depths) for h in (heavy | norms, heavy))
     runs = next((level for level in levels if len(level) <= MOST_BLOCKS and len(level) > 1), None)
     if runs is None or len(runs) < MOST_BLOCKS // 8 <= len(heavy):
@@ -36,6 +31,33 @@ def blocks_of(model: FloatModel, pinned: Mapping[str, str]) -> list[Units]:
         size = -(-len(finest) // MOST_BLOCKS) or 1
         runs = [sum(finest[n : n + size], []) for n in range(0, len(finest), size)]  # noqa: RUF017
     return [tuple(part) for run in runs for _, part in groupby(run, key=pinned.get)]
+
+
+def opened_up(model: FloatModel, blocks: Sequence[Units], shares: Sequence[float]) -> list[Units]:
+    """With the noisiest blocks cut at each product and norm, so that only a part need move.
+
+    `shares` has the most noise that each block can make, as a share of all that is allowed.
+    """
+    starts, room, finer = _heavy(model) | _norms(model), _MOST_ADDED, {}
+    for number in sorted(range(len(blocks)), key=lambda n: -shares[n]) if sum(shares) > 1 else ():
+        parts = _runs(model, list(blocks[number]), starts, None)
+        if shares[number] > _MATTERS and len(parts) - 1 <= room:
+            finer[number], room = list(map(tuple, parts)), room - len(parts) + 1
+    return [part for number, units in enumerate(blocks) for part in finer.get(number, [units])]
+
+
+def _heavy(model: FloatModel) -> set[str]:
+    return {
+        unit
+        for unit, steps in model.steps.items()
+        for step in steps
+        if macs(model.program, step) or (step.base == "embedding" and any(step.find(Weight)))
+    }
+
+
+def _norms(model: FloatModel) -> set[str]:
+    """A norm is cheap but fragile, so it is a block of its own where there is room."""
+    return {unit for unit in model.steps if model.operator(unit) in ops.NORMS}
 
 
 def _runs(

@@ -26,7 +26,7 @@ from hetq.plan.wording import with_placement
 from hetq.results.accuracy import Accuracy
 from hetq.results.costs import Costs
 from hetq.results.proposal import Block, Candidate, Goal, Proposal, Sensitivity
-from hetq.search.blocks import Units, blocks_of, names_of
+from hetq.search.blocks import Units, blocks_of, names_of, opened_up
 from hetq.search.judging import Judge
 from hetq.search.prices import (
     BYTES,
@@ -37,7 +37,6 @@ from hetq.search.prices import (
     UNPRICED,
     Price,
     Stopwatch,
-    cheaper,
     price_of,
     prices,
 )
@@ -72,18 +71,45 @@ def _sampling(now: Build, require: Require, seed: int) -> Sampling:
         raise InputError("The model is quantized already, so there is no precision to choose.")
     if require.max_metric_drop is not None and not workload.evaluation.metric:
         raise InputError("A floor on your metric needs the metric: give --metric or metric=.")
+    if workload.engine.model.language and require.min_sqnr_db is not None:
+        raise InputError("A search judges a language model by its KL. Give that in place of SQNR.")
+    if require.max_kl is not None and not workload.engine.model.language:
+        raise InputError("A floor on KL is for a language model, opened as llm:NAME.")
     return sampling(workload.engine.model, workload.calibration, workload.evaluation, require, seed)
 
 
 class _Survey:
     """Every block on every target that is open to it: lowered, quantized and simulated."""
 
-    def __init__(self, now: Build, pinned: Mapping[str, str], data: Sampling, work: Work):
-        engine = now.workload.engine
-        self.blocks: list[Units] = blocks_of(engine.model, pinned)
-        self.choices: dict[Choice, Lowering] = survey(engine, now.plan, self.blocks, pinned, work)
-        self.judge = Judge(engine, self.blocks, self.choices, data.data, work)
-        self.alone = self.judge.each_alone(list(self.choices), data.few)
+    def __init__(
+        self,
+        now: Build,
+        pinned: Mapping[str, str],
+        data: Sampling,
+        work: Work,
+        allowance: float = math.inf,
+    ):
+        """Blocks that make much of the `allowance` of noise are surveyed again, in parts."""
+        engine, known = now.workload.engine, dict[tuple[Units, str], Accuracy]()
+
+        def measure(blocks: list[Units]) -> None:
+            self.blocks: list[Units] = blocks
+            self.choices: dict[Choice, Lowering] = survey(engine, now.plan, blocks, pinned, work)
+            self.judge: Judge = Judge(engine, blocks, self.choices, data.data, work)
+            due = [(n, target) for n, target in self.choices if (blocks[n], target) not in known]
+            for (number, target), found in self.judge.each_alone(due, data.few).items():
+                known[blocks[number], target] = found
+            self.alone: dict[Choice, Accuracy] = {
+                c: known[blocks[c[0]], c[1]] for c in self.choices
+            }
+
+        measure(blocks_of(engine.model, pinned))
+        shares = [0.0] * len(self.blocks)
+        for (number, _), alone in self.alone.items():
+            if self.blocks[number][0] not in pinned:
+                shares[number] = max(shares[number], power(alone.closeness_db) / allowance)
+        if (finer := opened_up(engine.model, self.blocks, shares)) != self.blocks:
+            measure(finer)
         db = {choice: accuracy.closeness_db for choice, accuracy in self.alone.items()}
         followers, numbers = now.predict().followers, range(len(self.blocks))
         nodes = (tuple(n for u in units for n in followers.get(u, ())) for units in self.blocks)
@@ -114,7 +140,10 @@ class _Built:
 
     @property
     def price(self) -> Price:
-        return price_of(self.costs.spans if self.costs else ())
+        price = price_of(self.costs.spans if self.costs else ())
+        result = self.verified.result
+        price[BYTES] = result.pte_bytes or sum(each.nbytes or 0 for each in result.delegates)
+        return price
 
 
 class Search:
@@ -130,8 +159,9 @@ class Search:
         self._data = _sampling(now, self._require, goal.seed)
         if self._top1 and not now.workload.evaluation.labels:
             raise InputError("A floor on top-1 needs labels on the data that measures accuracy.")
-        self._stopwatch = Stopwatch(self._engine, goal.timings)
-        self._floor = floor_of(self._require)
+        self._minimize = goal.minimize
+        self._stopwatch = Stopwatch(self._engine, goal.timings) if goal.minimize == "time" else None
+        self._floor = floor_of(self._require, bool(self._engine.model.language))
         self._built: dict[Assignment, _Built] = {}
         self._notes = [
             f"{name} was left out: it needs {missing}."
@@ -154,7 +184,7 @@ class Search:
     def _search_until_the_deadline(self) -> None:
         try:
             self._prepare()
-            self._look()
+            (self._fill if self._minimize == "error" else self._look)()
         except Superseded:
             if not self._work.current() or self._timed.current():
                 raise
@@ -165,7 +195,8 @@ class Search:
 
     def _prepare(self) -> None:
         now, require = self._now, self._require
-        self._survey = found = _Survey(now, self._pinned, self._data, self._timed)
+        allowance = math.inf if has_own_measure(require) else power(self._floor)
+        self._survey = found = _Survey(now, self._pinned, self._data, self._timed, allowance)
         if self._top1 and any(a.top1_drop is None for a in found.alone.values()):
             raise InputError("A floor on top-1 needs a model whose first output is class scores.")
         for number, block in enumerate(found.sensitivity.blocks):
@@ -187,7 +218,7 @@ class Search:
         }
         self._solver = solver
         self._proposer = Proposer(
-            solver, self._prices, found.judge, self._data, require, self._timed
+            solver, self._prices, found.judge, self._data, require, self._floor, self._timed
         )
 
     def _in_a_worker(self, job: Job) -> Any:
@@ -214,6 +245,7 @@ class Search:
     def _look(self) -> None:
         """Builds the best proposal, learns from it, and proposes again while that could pay."""
         proposer, predicted, uniform = self._proposer, self._prices.of, self._uniform()
+        cheaper = self._prices.cheaper
         for each in uniform:
             proposer.passes(each)
         while len(self._built) < _MOST_BUILDS and (placement := proposer.propose()):
@@ -227,6 +259,15 @@ class Search:
             dearest = np.maximum(predicted(best), self._built[best].price)
             if rival and cheaper(predicted(rival), 1.1 * dearest):
                 self._build(rival, self._timed)
+
+    def _fill(self) -> None:
+        """Builds the most accurate proposal, and proposes again if that is over a limit."""
+        for each in self._uniform():
+            self._proposer.passes(each)
+        while len(self._built) < _MOST_BUILDS and not self._best():
+            if not (placement := self._proposer.most_accurate()):
+                return
+            self._learn(placement, self._build(placement, self._timed))
 
     def _uniform(self) -> list[Assignment]:
         """For each target, all blocks on it, but for those that are pinned or cannot go there."""
@@ -268,14 +309,15 @@ class Search:
         accuracy, held_out, costs = verified.result.accuracy, None, None
         if accuracy and verified.verification:
             held_out = self._held_out(accuracy, verified.verification.tally)
-            parts = verified.situation.partition.parts
-            costs = cost.priced(verified.situation, self._stopwatch.times(plan, parts, work))
+            if self._stopwatch:
+                parts = verified.situation.partition.parts
+                costs = cost.priced(verified.situation, self._stopwatch.times(plan, parts, work))
         built = _Built(self._now.with_plan(plan), verified, held_out, costs, False)
         meets = verified.result.ok and all(map(self._clears, built.accuracies))
         return replace(built, meets=meets)
 
     def _held_out(self, accuracy: Accuracy, tally: Tally) -> Accuracy | None:
-        evaluation = self._now.workload.evaluation
+        evaluation = self._now.evaluation
         seen = self._data.positions if self._data.data.samples == evaluation.samples else ()
         unseen = {number for number in range(accuracy.samples) if number not in seen}
         if not unseen or self._engine.model.state:
@@ -315,7 +357,7 @@ class Search:
 
     def _best(self) -> Assignment | None:
         """Of those that were built and meet the goal, by their real costs."""
-        best = None
+        best, cheaper = None, self._prices.cheaper
         for placement, built in self._built.items():
             if built.meets and (best is None or cheaper(built.price, self._built[best].price)):
                 best = placement
@@ -342,7 +384,7 @@ class Search:
             return -sum(f.kind not in OF_ACCURACY for f in errors), built.sqnr_db
 
         chosen = self._built[self._best() or max(self._built, key=nearness)]
-        spans = [span for each in self._prices.spans.values() for span in each]
+        spans = [span for each in self._prices.spans.values() for span in each if self._stopwatch]
         price = price_of(spans)
         if price[HOST] and (price[DEVICE] or price[UNPRICED]):
             self._notes.append(
@@ -373,6 +415,7 @@ class Search:
             tuple(candidates),
             sensitivity,
             tuple(self._notes),
+            self._minimize,
         )
 
     def _candidates(self) -> list[Candidate]:
@@ -386,7 +429,11 @@ class Search:
                 meets = self._clears(accuracy) and self._proposer.allowed(placement)
             else:
                 continue
-            host, unpriced, device = (max(0.0, float(price[tier])) for tier in TIERS)
-            plan, figures = self._plan(placement), (accuracy.closeness_db, accuracy.measured_on)
-            found.append(Candidate(plan, host, device, unpriced, *figures, bool(built), meets))
-        return sorted(found, key=lambda c: (c.host_seconds, c.unpriced_bytes, c.device_seconds))
+            times = (max(0.0, float(price[tier])) * bool(self._stopwatch) for tier in TIERS)
+            host, unpriced, device = times
+            costs = host, device, unpriced, round(price[BYTES])
+            figures = accuracy.closeness_db, accuracy.measured_on, bool(built), meets, accuracy.kl
+            found.append(Candidate(self._plan(placement), *costs, *figures))
+        return sorted(
+            found, key=lambda c: (c.host_seconds, c.unpriced_bytes, c.device_seconds, c.nbytes)
+        )

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+import torch
+
 from hetq.analysis.verify.tally import Evaluation, Tally, compared
+from hetq.analysis.verify.text import scored
 from hetq.calibrate.samples import Samples
 from hetq.compile.engine import Engine
 from hetq.compile.job import Lower
@@ -26,6 +29,8 @@ from hetq.trees import map_leaves
 
 _SHARE = 6
 """Placements in one job. They share its run of the float model."""
+_TOKENS = 128
+"""Of each window of text."""
 
 
 @dataclass(frozen=True)
@@ -63,13 +68,16 @@ class Quantize(Job):
 
 
 class _Folding(Interpreter):
-    """Dequantizes each weight once, however many samples it runs."""
+    """Dequantizes each weight once, however many samples it runs. The step `idle` is left out."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, idle: str | None) -> None:
         super().__init__(contents)
         self._weights: dict[int, Any] = {}
+        self._idle = idle
 
     def call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if step.name == self._idle:
+            return args[0]
         if step.reads or step.base not in ops.DEQUANTIZE:
             return super().call(step, args, kwargs)
         if id(step) not in self._weights:
@@ -99,17 +107,22 @@ class Compare(Job):
         floats = [model.region(units) for units in self.blocks]
         outputs = [output.name for output in model.outputs if isinstance(output, Ref)]
         names = sorted({*outputs, *(name for block in floats for name in block.inputs)})
-        calls = (self.samples[position] for position in self.positions)
+        calls: list[Any] = [self.samples[position] for position in self.positions]
         tallies: list[list[Tally]] = [[] for _ in self.placements]
-        jobs, run = roles(model), _Folding(contents).run
+        # A language model's head is given every token, and not only the last.
+        jobs, folding = roles(model), _Folding(contents, model.language and model.language.last)
+        run, texts = folding.run, [call[0][0, : _TOKENS + 1] for call in calls if model.language]
+        if texts:
+            whole = model.program.returning(map(Ref, names))
+            exacts: Any = (run(whole, [text[None, :-1], torch.tensor([0])]) for text in texts)
+        else:
+            exacts = float_values(model, contents, names, calls)
 
         def returned(values: Mapping[str, Any]) -> list[Any]:
             held = map_leaves(model.outputs, Weight, lambda weight: contents[weight.key])
             return [values[out.name] if isinstance(out, Ref) else out for out in held]
 
-        for position, exact in zip(
-            self.positions, float_values(model, contents, names, calls), strict=True
-        ):
+        for turn, (position, exact) in enumerate(zip(self.positions, exacts, strict=True)):
             for index, placement in enumerate(self.placements):
                 checkpoint()
                 values = dict(zip(names, exact, strict=True))
@@ -120,7 +133,12 @@ class Compare(Job):
                         results = run(program, [values[name] for name in program.inputs])
                         values.update(zip(gives, results, strict=True))
                 got = returned(values)
-                tallies[index].append(compared(position, jobs, wanted, got, label, self.keep))
+                if texts:
+                    logits = (each.flatten(0, -2) for each in (*wanted, *got))
+                    tally = scored(position, next(logits), next(logits), texts[turn][1:].tolist())
+                else:
+                    tally = compared(position, jobs, wanted, got, label, self.keep)
+                tallies[index].append(tally)
         return list(map(Tally.sum, tallies))
 
 

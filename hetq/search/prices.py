@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -31,13 +32,14 @@ from hetq.search.survey import Choice, Lowering, lower_each
 HOST, UNPRICED, DEVICE, BYTES, DELEGATES = range(5)
 """The entries of a price. A span counts for one of the first three, which are never added."""
 TIERS = (HOST, UNPRICED, DEVICE)
-TIES = {HOST: 0.04, UNPRICED: 1e-3, DEVICE: 1e-3}
+TIES = {HOST: 0.04, UNPRICED: 1e-3, DEVICE: 1e-3, BYTES: 1e-3}
 """Within this share, two prices are the same in one tier, and the next one decides."""
 Price = np.ndarray
 _PAIRS = 2
 """How many pairs of blocks are also timed as one, to learn what a cut costs on this host."""
 _DOUBT = 0.03
 """Timings differ by this share by chance, which must not be reason enough for a cut."""
+_SHARED_BYTES = 16 << 10
 _STORED = TypeAdapter(dict[str, dict[str, NonNegativeFloat]])
 
 
@@ -54,21 +56,22 @@ def price_of(spans: Iterable[Span]) -> Price:
     return price
 
 
-def cheaper(first: Price, second: Price, share: float = 1.0) -> bool:
-    """Whether it is under this share of the second, in the first tier in which they differ."""
-    tiers = [tier for tier in TIERS if first[tier] or second[tier]]
-    for tier in tiers:
-        if tier == tiers[-1] or not math.isclose(first[tier], second[tier], rel_tol=TIES[tier]):
-            return bool(first[tier] < share * second[tier] * (1 - 1e-9))
-    return False
-
-
 @dataclass(frozen=True)
 class Prices:
     alone: Mapping[Choice, Price]
     saved: Mapping[tuple[Choice, Choice], Price]
     """Where the first feeds the second."""
     spans: Mapping[Choice, Sequence[Span]]
+    tiers: tuple[int, ...]
+    """The entries that are minimized, in turn."""
+
+    def cheaper(self, first: Price, second: Price, share: float = 1.0) -> bool:
+        """Whether it is under this share of the second, in the first tier in which they differ."""
+        tiers = [tier for tier in self.tiers if first[tier] or second[tier]]
+        for tier in tiers:
+            if tier == tiers[-1] or not math.isclose(first[tier], second[tier], rel_tol=TIES[tier]):
+                return bool(first[tier] < share * second[tier] * (1 - 1e-9))
+        return False
 
     def of(self, choices: Iterable[Choice]) -> Price:
         chosen = set(choices)
@@ -108,15 +111,18 @@ def prices(
     plan: Plan,
     blocks: Sequence[Units],
     choices: Mapping[Choice, Lowering],
-    stopwatch: Stopwatch,
+    stopwatch: Stopwatch | None,
     work: Work,
 ) -> Prices:
+    """Without a `stopwatch`, it is size that counts."""
     model = engine.model
     traffic = _traffic(model, blocks)
-    pairs = list(_telling_pairs(model, blocks, choices, traffic)) if _needs_timing(plan) else []
+    timed = stopwatch and _needs_timing(plan)
+    pairs = list(_telling_pairs(model, blocks, choices, traffic)) if timed else []
     joined = lower_each(engine, plan, ((blocks[n] + blocks[n + 1], t) for n, t in pairs), work)
     lowerings = list(dict.fromkeys([*choices.values(), *joined.values()]))
-    times = iter(stopwatch.times(plan, [p for each in lowerings for p in each.parts], work))
+    parts = [part for each in lowerings for part in each.parts]
+    times = iter(stopwatch.times(plan, parts, work) if stopwatch else [{} for _ in parts])
     spans = {
         each: [
             span
@@ -170,7 +176,27 @@ def prices(
         for second in by_block[user]
         if (price := saving(first, second, per_byte)).any()
     }
-    return Prices(alone, saved, {choice: spans[each] for choice, each in choices.items()})
+    for pair, nbytes in _stored_once(blocks, choices):
+        saved[pair] = saved.get(pair, 0) + nbytes * (np.arange(5) == BYTES)
+    own = {choice: spans[each] for choice, each in choices.items()}
+    return Prices(alone, saved, own, TIERS if stopwatch else (BYTES,))
+
+
+def _stored_once(
+    blocks: Sequence[Units], choices: Mapping[Choice, Lowering]
+) -> Iterator[tuple[tuple[Choice, Choice], int]]:
+    """The bytes that two blocks have in common, as a tied table and its head may."""
+    holders: dict[tuple[str, int], dict[Choice, None]] = defaultdict(dict)
+    for choice, lowering in choices.items():
+        own = lowering.parts if lowering.units == blocks[choice[0]] else ()  # and not a twin's
+        for program in (part.lowered.quantized for part in own):
+            for weight in (weight for step in program.steps for weight in step.find(Weight)):
+                holders[weight.key, program.nbytes(weight.spec)][choice] = None
+    for (_, nbytes), held in holders.items():
+        if nbytes >= _SHARED_BYTES and len({number for number, _ in held}) == 2:
+            yield from (
+                (pair, nbytes) for pair in combinations(held, 2) if pair[0][0] != pair[1][0]
+            )
 
 
 def _needs_timing(plan: Plan) -> bool:

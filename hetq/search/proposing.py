@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable
 
-from hetq.analysis.verify.floors import LEAST_SQNR_DB, shortfalls, sqnr_floor
+from hetq.analysis.verify.floors import LEAST_SQNR_DB, MOST_KL, shortfalls, sqnr_floor
 from hetq.errors import Superseded
 from hetq.jobs.job import Work
 from hetq.plan import Require
 from hetq.results.accuracy import Accuracy
 from hetq.search.judging import Judge
-from hetq.search.prices import TIERS, Prices, cheaper
+from hetq.search.prices import Prices
 from hetq.search.sampling import Sampling
 from hetq.search.solver import Assignment, Solver
 
@@ -31,7 +31,10 @@ def clears(accuracy: Accuracy, floor: float, require: Require) -> bool:
     return accuracy.closeness_db >= floor and not any(others)
 
 
-def floor_of(require: Require) -> float:
+def floor_of(require: Require, language: bool) -> float:
+    """On `Accuracy.closeness_db`."""
+    if language:
+        return -10 * math.log10(require.max_kl or MOST_KL)
     return max(sqnr_floor(require), -30)
 
 
@@ -53,12 +56,13 @@ class Proposer:
         judge: Judge,
         data: Sampling,
         require: Require,
+        floor: float,
         work: Work,
     ) -> None:
         self._solver, self._prices, self._judge = solver, prices, judge
         self._data, self._work = data, work
         self._require, self._by_sqnr = require, not has_own_measure(require)
-        self.bar = floor_of(require)
+        self.bar = floor
         """The SQNR that a simulation must give."""
         self.simulated: dict[Assignment, Accuracy] = {}
         self.failed: set[Assignment] = set()
@@ -84,11 +88,11 @@ class Proposer:
         return within and solver.banned.isdisjoint(placement) and placement not in self.failed
 
     def best(self, among: Iterable[Assignment] | None = None) -> Assignment | None:
-        best = None
+        best, prices = None, self._prices
         for placement in self.simulated if among is None else among:
             accuracy = self.simulated[placement]
             good = clears(accuracy, self.bar, self._require) and self.allowed(placement)
-            if good and (not best or cheaper(self._prices.of(placement), self._prices.of(best))):
+            if good and (not best or prices.cheaper(prices.of(placement), prices.of(best))):
                 best = placement
         return best
 
@@ -99,9 +103,20 @@ class Proposer:
         self._bisect(self._solver.noise(cheapest))
         if not self.best() and (safe := self._solver.quietest(self.unit, but=self.failed)):
             self.passes(safe)
-        for tier in TIERS:
+        for tier in self._prices.tiers:
             self._undercut(tier)
         return self.best()
+
+    def most_accurate(self) -> Assignment | None:
+        """Within the limits. Errors add only roughly, so the solver's next best are tried too."""
+        unit = self.unit
+        for _ in range(self._data.patience):
+            if not (placement := self._solver.quietest(unit, but=self.simulated)):
+                break
+            self.passes(placement)
+            unit = self._solver.noise(placement) or unit
+        allowed = filter(self.allowed, self.simulated)
+        return max(allowed, key=lambda each: self.simulated[each].closeness_db, default=None)
 
     def _bisect(self, too_much: float) -> None:
         """Seeks the most noise that the solver may be allowed, for its answer still to pass."""

@@ -28,6 +28,9 @@ def sampling(
     model: FloatModel, calibration: Evaluation, evaluation: Evaluation, require: Require, seed: int
 ) -> Sampling:
     """The counts follow from the model's size and not from a clock, so a search can be repeated."""
+    if model.language:  # the last windows are the ones that no rounding was fitted to
+        last = tuple(reversed(range(calibration.samples.count)))
+        return Sampling(calibration, last[:2], last[:1], 3)
     work = work_of(model.program)
 
     def affordable(budget: float, fewest: int, most: int) -> int:

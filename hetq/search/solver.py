@@ -18,7 +18,7 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import lil_array
 
 from hetq.jobs.job import Job
-from hetq.search.prices import TIERS, TIES, Price, Prices
+from hetq.search.prices import TIES, Price, Prices
 from hetq.search.survey import Choice
 
 Assignment = tuple[Choice, ...]
@@ -50,7 +50,7 @@ class Solver:
         self._index = {choice: number for number, choice in enumerate(self._choices)}
         self._prices = np.array([*prices.alone.values(), *(-p for p in prices.saved.values())])
         self._noise = np.array([*map(noise.__getitem__, self._choices), *(0 for _ in prices.saved)])
-        self._tiers = [tier for tier in TIERS if self._prices[:, tier].any()]
+        self._tiers = [t for t in prices.tiers if self._prices[:, t].any()] or [prices.tiers[0]]
         self._scale = np.array([most or 1 for most in np.abs(self._prices).max(axis=0)])
         self._prices = self._prices / self._scale
         self.limits: dict[int, float] = {}
@@ -80,7 +80,7 @@ class Solver:
         """Within this much noise: the least on the first clock that has figures, then the next."""
         rows = [(np.minimum(self._noise / noise, 2), 1.0)] if noise < math.inf else []
         placement = None
-        for tier in self._tiers or TIERS[:1]:
+        for tier in self._tiers:
             weights = self._prices[:, tier]
             if not (found := self._solve(weights, rows, but)):
                 break
@@ -102,7 +102,7 @@ class Solver:
                 most = price[tier] * (0.98 if tier == last else 1 + TIES[tier])
                 rows.append(self._at_most(tier, most))
         # Among placements that lose nothing, such as float ones, it takes a cheap one.
-        cost = self._prices[:, TIERS] @ [1, 0.1, 0.01]
+        cost = self._prices[:, self._tiers] @ 0.1 ** np.arange(len(self._tiers))
         found = self._solve(np.minimum(self._noise / unit, 1e5) + 1e-4 * cost, rows, but)
         return found and found[0]
 

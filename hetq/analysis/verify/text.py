@@ -81,13 +81,17 @@ class Score(OnProgram):
                 yield speaker.feed(tokens[position : position + 1], position)
 
         prompt = _prompt(tokens)
-        wanted, got = logits.mapped(0), torch.stack(list(rows()))
-        exact, own = wanted.log_softmax(1), got.log_softmax(1)
-        truth = torch.tensor(tokens[prompt:])[:, None]
-        sums = (exact.exp() * (exact - own)), -own.gather(1, truth), -exact.gather(1, truth)
-        scored = Scored(len(truth), *(float(each.sum(dtype=torch.float64)) for each in sums))
-        call = compared(number, [Role("scores", -1)], [wanted], [got]).calls[number]
-        return Tally({number: replace(call, text=scored)})
+        return scored(number, logits.mapped(0), torch.stack(list(rows())), tokens[prompt:])
+
+
+def scored(number: int, wanted: torch.Tensor, got: torch.Tensor, following: Sequence[int]) -> Tally:
+    """From the logits before each of these tokens, in float and as built."""
+    exact, own = wanted.log_softmax(1), got.log_softmax(1)
+    truth = torch.tensor(following)[:, None]
+    sums = (exact.exp() * (exact - own)), -own.gather(1, truth), -exact.gather(1, truth)
+    text = Scored(len(truth), *(float(each.sum(dtype=torch.float64)) for each in sums))
+    call = compared(number, [Role("scores", -1)], [wanted], [got]).calls[number]
+    return Tally({number: replace(call, text=text)})
 
 
 def _prompt(tokens: Sequence[int]) -> int:

@@ -16,6 +16,7 @@ _STAGES = {
     "timing": "Timing on this host",
     "searching": "Simulating placements",
 }
+_OBJECTIVES = {"time": "fastest", "size": "smallest", "error": "most accurate"}
 
 
 def auto(tab: Tab) -> str:
@@ -25,13 +26,17 @@ def auto(tab: Tab) -> str:
     chosen = plans.index(proposal.plan) if proposal and proposal.plan in plans else None
     applied = next((n for n in range(len(plans)) if _in_use(found, plan, n)), None)
     limits = {f"goal:{key}": value for key, value in plan.require if isinstance(value, int | float)}
-    floor = {} if plan.require.max_top1_drop is not None else {"goal:min_sqnr_db": 30}
+    speaks = bool(tab.now.project and tab.now.project.speaks)
+    usual = {"goal:max_kl": 0.3} if speaks else {"goal:min_sqnr_db": 30}
+    floor = {} if plan.require.max_top1_drop is not None else usual
     return render(
         "panels/auto",
         tab=tab,
         found=found,
         proposal=proposal,
         typed={**floor, **limits, "keep_rules": "on", **found.typed, **tab.drafts.of("goal")},
+        unused="goal:min_sqnr_db" if speaks else "goal:max_kl",
+        objectives=_OBJECTIVES,
         hints={"goal:seconds": Goal().seconds, **limits},
         stage=found.progress and _STAGES.get(found.progress.stage, "Building the best so far"),
         own_rules=sum(not rule.auto for rule in plan.rules),

@@ -63,7 +63,10 @@ def _lane(span: Span) -> str:
 def trade_off(proposal: Proposal, chosen: int | None, applied: int | None) -> str:
     """Accuracy against the cost that the search weighed first. A click applies a plan."""
     candidates, floor = proposal.candidates, proposal.plan.require.min_sqnr_db
-    title, suffix, cost = _axis(candidates)
+    language = any(each.kl is not None for each in candidates)
+    if language and (most := proposal.plan.require.max_kl):
+        floor = -10 * math.log10(most)
+    title, suffix, cost = _axis(candidates, proposal.minimized != "time")
     lossy = [each.sqnr_db for each in candidates if each.sqnr_db < _EXACT_DB]
     top = 5 * (max([*lossy, floor or 0]) // 5 + 2)
     kinds: dict[str, tuple[Callable[[int, Candidate], bool], dict[str, object]]] = {
@@ -103,7 +106,9 @@ def trade_off(proposal: Proposal, chosen: int | None, applied: int | None) -> st
             )
     line = LIMIT | {"xref": "paper", "x0": 0, "x1": 1, "y0": floor, "y1": floor}
     bottom = min([*lossy, floor or top])
-    ticks = range(int(top), int(bottom) - 5, -5 * (1 + int(top - bottom) // 30))
+    ticks = range(
+        int(top), int(bottom) - 5, -(2 if language else 5) * (1 + int(top - bottom) // 30)
+    )
     exact = len(lossy) < len(candidates)
     return figure(
         traces,
@@ -118,13 +123,22 @@ def trade_off(proposal: Proposal, chosen: int | None, applied: int | None) -> st
         },
         yaxis={
             "tickvals": list(ticks),
-            "ticktext": ["float" if exact and t == top else f"{t} dB" for t in ticks],
+            "ticktext": ["float" if exact and t == top else _level(t, language) for t in ticks],
         },
         margin={"r": 12},
     )
 
 
-def _axis(candidates: tuple[Candidate, ...]) -> tuple[str, str, Callable[[Candidate], float]]:
+def _level(db: float, language: bool) -> str:
+    return f"KL {10 ** (-db / 10):.2g}" if language else f"{db} dB"
+
+
+def _axis(
+    candidates: tuple[Candidate, ...], by_size: bool
+) -> tuple[str, str, Callable[[Candidate], float]]:
+    if by_size:
+        unit, size = ("MB", 1e6) if max(each.nbytes for each in candidates) > 1e6 else ("kB", 1e3)
+        return "Size of the .pte", f" {unit}", lambda each: each.nbytes / size
     if most := max(each.host_seconds for each in candidates):
         unit, size = unit_of(most)
         return "CPU time on this host", f" {unit}", lambda each: each.host_seconds / size
@@ -140,7 +154,8 @@ def _hint(candidate: Candidate) -> str:
     if candidate.unpriced_bytes:
         lines.append(f"{text.size(candidate.unpriced_bytes)} of work with no cost")
     how = "built and run" if candidate.verified else "cost predicted, accuracy simulated"
-    return "<br>".join([_decibels(candidate.sqnr_db), *lines, how])
+    quality = _decibels(candidate.sqnr_db) if candidate.kl is None else candidate.quality
+    return "<br>".join([quality, *lines, text.size(candidate.nbytes), how])
 
 
 def heat_map(found: Sensitivity) -> str:

@@ -14,6 +14,7 @@ FIGURES: Mapping[str, str] = {
     "transfers:call_us": "Transfers, µs each",
     "clock:mhz": "Its clock, in MHz",
     "goal:min_sqnr_db": "Least SQNR, dB",
+    "goal:max_kl": "Greatest KL",
     "goal:max_top1_drop": "Top-1 drop, points",
     "goal:max_metric_drop": "Drop in your metric",
     "goal:seconds": "Time allowed, s",
