@@ -36,6 +36,7 @@ from hetq.plan.rules import with_rules, with_selection
 from hetq.results.continuation import Continuation
 from hetq.results.costs import Costs
 from hetq.results.proposal import Goal, Proposal, Sensitivity
+from hetq.results.recovery import Recovery
 from hetq.results.result import Finding, Histogram, NodeError, Preview, Progress, Result
 from hetq.run.command import Command, CommandSource
 
@@ -330,6 +331,12 @@ class Project:
 
         now = self._now
         return continued(now, self._subject.model, prompt, tokens, chat, self._work(now, progress))
+
+    def recoveries(self, progress: OnProgress = None) -> tuple[Recovery, ...]:
+        """What each way to win back accuracy gains. The plan is built with it and without it."""
+        from hetq.pipeline.recoveries import recoveries
+
+        return recoveries(now := self._now, self._work(now, progress))
 
     def sensitivity(
         self, progress: OnProgress = None, stop: threading.Event | None = None

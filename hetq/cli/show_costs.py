@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rich import filesize
 
 from hetq.cli import show
-from hetq.results.accuracy import EVIDENCE, decibels
+from hetq.results.accuracy import EVIDENCE
 
 if TYPE_CHECKING:
     from hetq.results.costs import Costs, Span
@@ -57,6 +57,12 @@ def costs(found: Costs) -> None:
         show.out.print(table)
         if len(boundaries) > _MOST_ROWS:
             show.out.print("The lighter boundaries are in the report (--report).", style="dim")
+    if found.fallbacks:
+        table = show.table("Falls back", "To", "Ops", "Time", "Which is", numbers=("Ops", "Time"))
+        for each in found.fallbacks[:_MOST_ROWS]:
+            time = (str(each.time), "; ".join(each.time.sources)) if each.time.sources else ("–",)
+            table.add_row(each.op, each.runs_on, str(len(each.nodes)), *time)
+        show.out.print(table)
     _totals(found)
     _notes(found.notes)
 
@@ -68,7 +74,9 @@ def proposal(found: Proposal, file: str) -> None:
     for rule in rules:
         names = ", ".join((*rule.modules, *rule.nodes, *rule.ops))
         show.out.print(f"{rule.target}: {names}")
-    numbers = ("This host", "Device", "SQNR, dB")
+    timed = found.minimized == "time"
+    language = any(each.kl is not None for each in found.candidates)
+    numbers = (*(("This host", "Device") if timed else ("Size",)), "KL" if language else "SQNR, dB")
     table = show.table("Plans tried", *numbers, "Accuracy is", "Meets", numbers=numbers)
     near = sorted(found.candidates, key=lambda candidate: not candidate.verified)[:8]
     for candidate in (each for each in found.candidates if each in near):
@@ -76,11 +84,15 @@ def proposal(found: Proposal, file: str) -> None:
             "~" * (not candidate.verified) + duration(seconds) if seconds else "–"
             for seconds in (candidate.host_seconds, candidate.device_seconds)
         )
+        times = host, f"{device} +?" if candidate.unpriced_bytes else device
         table.add_row(
             "chosen" if candidate.plan == found.plan else "built" * candidate.verified,
-            host,
-            f"{device} +?" if candidate.unpriced_bytes else device,
-            decibels(candidate.sqnr_db).removesuffix(" dB"),
+            *(
+                times
+                if timed
+                else ["~" * (not candidate.verified) + filesize.decimal(candidate.nbytes)]
+            ),
+            candidate.quality.removesuffix(" dB").removeprefix("KL "),
             EVIDENCE[candidate.evidence],
             "yes" if candidate.meets else "no",
         )

@@ -8,7 +8,7 @@ from hetq.analysis.verify.by_command import OnDevice
 from hetq.errors import HetqError
 from hetq.jobs.job import Work
 from hetq.pipeline.build import Build
-from hetq.results.costs import Costs
+from hetq.results.costs import Costs, fallbacks
 from hetq.run.command import Command
 
 ETDumpSource = str | os.PathLike[str] | bytes
@@ -30,7 +30,8 @@ def costs(
         silent = f"The command {command.name} wrote no ETDump, so no time here is from it."
         notes = notes if trace else (silent,)
     found = cost.costs(now.engine, now.link(now.confirm(work), work), work, trace)
-    return replace(found, notes=(*found.notes, *notes))
+    ranked = fallbacks(result, now.graph, found.spans)
+    return replace(found, notes=(*found.notes, *notes), fallbacks=ranked)
 
 
 def _recorded(now: Build, work: Work, command: Command, mhz: float) -> cost.Trace | None:

@@ -1,12 +1,13 @@
 """What a plan costs. Time on this host and time on the device are two clocks, never added."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from hetq.graph.model import Graph
-from hetq.results.result import Estimate
+from hetq.plan import PORTABLE
+from hetq.results.result import Estimate, Result
 
 Clock = Literal["host", "device"]
 CLOCKS: tuple[Clock, ...] = ("host", "device")
@@ -41,6 +42,13 @@ class Span:
     def on(self, clock: Clock) -> Figure | None:
         return self.host if clock == "host" else self.device
 
+    def shares(self, graph: Graph) -> dict[str, float]:
+        """A delegate is timed whole, so its ops share that by their MACs and outputs."""
+        nodes = (graph.nodes[name] for name in self.nodes)
+        work = {n.name: 1 + n.macs + sum(t.nbytes for t in n.outputs) for n in nodes}
+        whole = sum(work.values())
+        return {name: own / whole for name, own in work.items()}
+
 
 @dataclass(frozen=True, slots=True)
 class Total:
@@ -73,12 +81,49 @@ def duration(seconds: float) -> str:
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
 
 
+@dataclass(frozen=True, slots=True)
+class Fallback:
+    """Ops of one kind that run, wholly or in part, elsewhere than the plan asked."""
+
+    op: str
+    runs_on: str
+    nodes: tuple[str, ...]
+    time: Total
+    """Of what fell back. It is on the device if all fallbacks have a figure there."""
+
+
+def fallbacks(result: Result, graph: Graph, spans: Sequence[Span] = ()) -> tuple[Fallback, ...]:
+    """The dearest first. Without `spans` they have no times, and the most numerous come first."""
+    groups = defaultdict(list)
+    for node in result.nodes.values():
+        if node.fell_back:
+            runs_on = PORTABLE if node.actual == node.requested else node.actual
+            groups[node.op.removeprefix("aten.").partition(".")[0], runs_on].append(node.name)
+    kind_of = {(name, kind[1]): kind for kind, names in groups.items() for name in names}
+    shares = [
+        (kind_of[name, span.target], span, share)
+        for span in spans
+        for name, share in span.shares(graph).items()
+        if (name, span.target) in kind_of
+    ]
+    clock: Clock = "device" if all(span.device for _, span, _ in shares) else "host"
+
+    def time(kind: tuple[str, str]) -> Total:
+        own = [(span, share) for each, span, share in shares if each == kind]
+        seconds = sum(share * figure.seconds for span, share in own if (figure := span.on(clock)))
+        return replace(total((span for span, _ in own), clock), seconds=seconds)
+
+    found = (Fallback(*kind, tuple(names), time(kind)) for kind, names in groups.items())
+    return tuple(sorted(found, key=lambda each: (-each.time.seconds, -len(each.nodes))))
+
+
 @dataclass(frozen=True)
 class Costs:
     spans: tuple[Span, ...]
     """In running order."""
     notes: tuple[str, ...]
     """What is unknown, and what to add to the plan."""
+    fallbacks: tuple[Fallback, ...] = ()
 
     @property
     def host(self) -> Total:
@@ -112,15 +157,12 @@ class Costs:
         return ranked[:most]
 
     def by_node(self, graph: Graph, clock: Clock) -> dict[str, float]:
-        """Seconds. A delegate is timed whole, so its ops share that by their MACs and outputs."""
+        """Seconds."""
         seconds: dict[str, float] = defaultdict(float)
         for span in self.spans:
             if figure := span.on(clock):
-                nodes = (graph.nodes[name] for name in span.nodes)
-                work = {n.name: 1 + n.macs + sum(t.nbytes for t in n.outputs) for n in nodes}
-                whole = sum(work.values())
-                for name, share in work.items():
-                    seconds[name] += figure.seconds * share / whole
+                for name, share in span.shares(graph).items():
+                    seconds[name] += figure.seconds * share
         return dict(seconds)
 
     def to_dict(self) -> dict[str, Any]:
@@ -133,5 +175,6 @@ class Costs:
             "regions": [{"region": n, **totals(spans)} for n, spans in self.regions.items()],
             "boundaries": [{"tensor": t, **totals(spans)} for t, spans in self.boundaries.items()],
             "spans": list(map(asdict, self.spans)),
+            "fallbacks": list(map(asdict, self.fallbacks)),
             "notes": list(self.notes),
         }

@@ -163,3 +163,13 @@ def test_a_cond_is_estimated_by_its_heavier_branch():
     chosen = plan("plain") | {"device": {"cpu": {"gmacs_per_s": 1}}}
     with opened((module, (torch.randn(4, 32),)), chosen) as project:
         assert project.costs().device.seconds == pytest.approx(2 * 4 * 32 * 32 / 1e9)
+
+
+def test_fallbacks_are_ranked_by_their_time():
+    net = Net(lambda m, x: m.layer(x.erf()[:2].tan().tan()), layer=nn.Linear(64, 4))
+    slow = {"device": {"cpu": {"gmacs_per_s": 1, "gb_per_s": 1}}}
+    with hetq.open((net, (torch.randn(100, 64),)), plan=plan("float") | slow) as project:
+        found = project.costs().fallbacks
+    assert [(each.op, len(each.nodes)) for each in found] == [("erf", 1), ("tan", 2)]
+    # Each reads and writes its floats once, at a byte in a nanosecond.
+    assert [each.time.seconds for each in found] == pytest.approx([51200e-9, 2 * 1024e-9])

@@ -62,7 +62,9 @@ def vela_again(project, folder):
     [delegate] = method.delegates
     flags = next(s.value for s in delegate.compile_specs if s.key == "compile_flags").decode()
     parts = project._shown[1].partition.parts
-    contents = project._now.workload.engine.stored.with_added(p.lowered.contents.unpack() for p in parts)
+    contents = project._now.workload.engine.stored.with_added(
+        p.lowered.contents.unpack() for p in parts
+    )
     [code] = (contents[c.key] for *_, c in project._shown[1].calls if not c.kernels)
     assert code.backend_id == delegate.id == EthosUBackend.__name__
     (folder / "npu.tosa").write_bytes(code.runnable)

@@ -1,11 +1,15 @@
 """Accuracy that is won back in place, judged on the runtime against eager PyTorch."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from support import Net, kinds, on_runtime, sqnr
 from torch import nn
 
 import hetq
+from hetq.cli import main
 
 
 def target(scheme="int4-grouped", backend="xnnpack", **options):
@@ -83,3 +87,62 @@ def test_a_convolution_is_compensated_on_its_targets_own_grid(name):
     assert default.accuracy.sqnr_db > nearest.accuracy.sqnr_db + 3
     grids = [g for n in default.nodes.values() for g in n.input_qparams.values() if g.axis == 0]
     assert [(grid.qmax, len(grid.scales)) for grid in grids[:1]] == [(7, 16)]
+
+
+def with_loud_channels():
+    """As in a trained transformer: a norm, and a linear layer, with a few huge channels."""
+
+    def forward(m, x):
+        return m.last(x + m.down(nn.functional.gelu(m.up(m.norm(x)))))
+
+    norms = {"norm": nn.LayerNorm(64), "last": nn.LayerNorm(64)}
+    net = Net(forward, up=nn.Linear(64, 128), down=nn.Linear(128, 64), **norms)
+    net.norm.weight.data[:2] = 30
+    net.up.weight.data[:, :2] /= 30
+    net.up.bias.data[:3] = -40
+    net.down.weight.data[:2] *= 12
+    return net, [(torch.randn(32, 64),) for _ in range(8)]
+
+
+def test_loud_channels_are_equalized_by_default_and_that_gains_6_db():
+    net, data = with_loud_channels()
+    plain, default = (verified(net, data[:4], target("int8", equalize=e)) for e in (False, None))
+    assert measured(net, default, data[4:]) > measured(net, plain, data[4:]) + 6
+    assert len(default.delegates) == len(plain.delegates)
+    done = [each.nodes for each in default.findings if each.kind == "recovered"]
+    assert {("linear",), ("linear", "linear_1")} <= set(done)
+    # Every product still has a fixed 8-bit grid on each side.
+    assert all(default.nodes[name].qparams.scales for name in ("linear", "linear_1"))
+
+
+@pytest.mark.extras
+def test_an_npu_is_offered_equalizing_with_its_measured_gain():
+    net, data = with_loud_channels()
+    plan = {
+        "targets": {"npu": {"backend": "tosa"}, "cpu": target("none")},
+        "default": "cpu",
+        "rules": [{"target": "npu", "ops": ["linear", "gelu"]}],
+    }
+    with hetq.open((net, data[0]), data[:4], plan, eval_data=data[4:]) as project:
+        before, found = project.verify(), {each.option: each for each in project.recoveries()}
+        assert not found["equalize"].on and found["equalize"].gain_db > 6
+        project.edit(found["equalize"].fix.plan)
+        gain = project.verify().accuracy.sqnr_db - before.accuracy.sqnr_db
+    assert gain == pytest.approx(found["equalize"].gain_db)
+
+
+def test_the_command_writes_the_plan_with_the_recovery_that_helps(tmp_path, monkeypatch, capsys):
+    net, data = mlp(), correlated(8)
+    monkeypatch.chdir(tmp_path)
+    torch.export.save(torch.export.export(net, data[0]), "model.pt2")
+    torch.save(data, "data.pt")
+    plan = {"targets": {"cpu": target(rounding="nearest")}, "default": "cpu"}
+    Path("plan.json").write_text(json.dumps(plan))
+    line = "recover model.pt2 --plan plan.json --data data.pt -o better.json --report report.json"
+    monkeypatch.setattr("sys.argv", ["hetq", *line.split()])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert "Turn on compensated rounding" in capsys.readouterr().out
+    better, report = (json.loads(Path(f"{n}.json").read_text()) for n in ("better", "report"))
+    assert better["targets"]["cpu"]["options"] == {"rounding": "compensated"}
+    assert [each["gain_db"] > 3 for each in report["recoveries"]] == [True]

@@ -103,3 +103,22 @@ def test_a_search_can_be_cancelled_and_its_plans_applied_and_undone(app):
     cell.click(force=True)
     app.settle()
     assert app.marked() == {"linear_6"}
+
+
+@pytest.mark.extras
+def test_fallbacks_come_first_with_their_times_and_a_recovery_is_one_click(app):
+    target = {"backend": "xnnpack", "quantization": "int4-grouped"}
+    use_plan(
+        app, {"targets": {"w4": target | {"options": {"rounding": "nearest"}}}, "default": "w4"}
+    )
+    app.go("Debug")
+    expect(app.dock.locator("#fallbacks")).to_contain_text("measured on", timeout=PATIENCE_MS)
+    app.dock.locator("#fallbacks tr", has_text="layer_norm").click()
+    app.settle()
+    assert "layer_norm" in app.marked()
+
+    app.go("Accuracy")
+    app.button("Measure their gains").click(timeout=PATIENCE_MS)
+    app.button("Turn on").click(timeout=PATIENCE_MS)
+    app.confirmed()
+    assert app.plan()["targets"]["w4"]["options"] == {"rounding": "compensated"}

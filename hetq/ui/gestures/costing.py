@@ -1,6 +1,7 @@
-"""The gestures of the Cost and Auto pages."""
+"""The gestures of the Cost, Auto and Accuracy pages."""
 
 from hetq.errors import InputError
+from hetq.plan import Plan
 from hetq.plan.pins import with_pins
 from hetq.plan.schema import Device, Speed, Transfers
 from hetq.results.proposal import Goal
@@ -10,6 +11,7 @@ from hetq.ui.gestures.forms import (
     typed_path,
 )
 from hetq.ui.gestures.registry import gesture
+from hetq.ui.session.snapshot import RECOVERIES, Step
 from hetq.ui.session.tab import Tab, Trace
 
 
@@ -47,7 +49,8 @@ def forget_etdump(tab: Tab) -> None:
 @gesture
 def find_plan(tab: Tab, fields: dict[str, str]) -> None:
     figures = typed_figures(Goal, fields, "goal:") or Goal()
-    goal = figures.model_copy(update={"keep_rules": "keep_rules" in fields})
+    chosen = {"keep_rules": "keep_rules" in fields, "minimize": fields.get("minimize", "time")}
+    goal = Goal.of(dict(figures) | chosen)
     goal.require(tab.now.plan)
     typed = {"keep_rules": ""} | fields
     tab.studio.searcher.search(tab.now.subject, tab.now.opened, goal, typed)
@@ -70,3 +73,21 @@ def apply_candidate(tab: Tab, index: int) -> None:
         "Apply a plan that was found",
         lambda plan: with_pins(found.applied_to(plan, index), tab.now.graph),
     )
+
+
+@gesture
+def measure_recoveries(tab: Tab) -> None:
+    tab.studio.ask(tab.now, RECOVERIES, lambda project: project.recoveries(), Step.CHECKED)
+
+
+@gesture
+def recover(tab: Tab, label: str) -> None:
+    seen, fixes = tab.now.plan, (each.fix for each in tab.now.answers.get(RECOVERIES, ()))
+    fix = next((fix for fix in fixes if fix and fix.label == label), None)
+
+    def fixed(plan: Plan) -> Plan:
+        if not fix or plan != seen:
+            raise InputError("That gain is out of date: the plan has changed since.")
+        return fix.plan
+
+    tab.studio.edit(label, fixed)

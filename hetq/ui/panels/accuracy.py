@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from hetq.graph.model import Graph
+from hetq.pipeline.recoveries import switches
 from hetq.results.result import NodeError
 from hetq.ui import text
 from hetq.ui.canvas.colours import RAMP
@@ -11,7 +12,7 @@ from hetq.ui.canvas.overlays import sqnr_class
 from hetq.ui.panels import charts
 from hetq.ui.panels.charts import Bar
 from hetq.ui.panels.markup import render
-from hetq.ui.session.snapshot import ERRORS
+from hetq.ui.session.snapshot import ERRORS, RECOVERIES
 from hetq.ui.session.tab import Tab
 
 _WORST = 8
@@ -50,6 +51,10 @@ def accuracy(tab: Tab) -> str:
         tab=tab,
         result=result,
         errors=errors,
+        recoverable=not tab.read_only and any(switches(result)),
+        recoveries=tab.now.answers.get(RECOVERIES),
+        measuring=RECOVERIES in tab.now.asked,
+        unmeasured=tab.now.failures.get(RECOVERIES),
         failure=tab.now.failures.get(ERRORS),
         worst=charts.ranking(worst) if worst else None,
         along=charts.sqnr_along(points) if lossy else None,

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
+from hetq.results.costs import fallbacks
 from hetq.results.result import Result
 from hetq.ui.panels.markup import render
-from hetq.ui.session.snapshot import finding_key
+from hetq.ui.session.snapshot import BUILD, finding_key
 from hetq.ui.session.tab import Tab
 
 _MOST_FINDINGS = 200
@@ -22,10 +23,15 @@ def debug(tab: Tab) -> str:
     if not result:
         return ""
     before = change.before if change else None
+    fell = fallbacks(result, tab.now.graph)
+    timed = bool(fell) and result.ok and not tab.read_only
+    costs = tab.costs() if timed else None
     return render(
         "panels/debug",
         tab=tab,
         result=result,
+        fallbacks=costs.fallbacks if costs else fell,
+        timing=timed and not costs and not {tab.costs_key, BUILD} & tab.now.failures.keys(),
         findings=[(finding_key(each), each) for each in result.findings[:_MOST_FINDINGS]],
         effect=[(name, of(before), of(result)) for name, of in _MEASURES.items() if before],
     )

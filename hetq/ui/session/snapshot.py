@@ -23,7 +23,8 @@ T = TypeVar("T")
 
 BUILD = "build"
 ERRORS = "errors"
-"""The keys of the work on the program itself, and on the error of each node."""
+RECOVERIES = "recoveries"
+"""The keys of the work on the program itself, on the error of each node, and on the recoveries."""
 
 
 class Phase(Enum):
