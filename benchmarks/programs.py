@@ -3,7 +3,7 @@
     uv run python benchmarks/programs.py [NAME ...] [--keep FOLDER] [--profile]
 
 Both calibrate on 8 samples and are judged on 4 others. They run in turns on one thread, and each
-time is the least CPU time of 15 calls. Prints a Markdown table.
+time is the least CPU time of 15 calls, or of as many as fit in 4 seconds. Prints a Markdown table.
 """
 
 import argparse
@@ -42,7 +42,10 @@ def seconds(runs: Sequence[Run], sample: Any) -> list[float]:
         run(sample)
         return time.thread_time() - start
 
-    return [min(times) for times in zip(*([once(r) for r in runs] for _ in range(15)), strict=True)]
+    rounds: list[list[float]] = []
+    while len(rounds) < 15 or sum(map(sum, rounds)) < 4:
+        rounds.append(list(map(once, runs)))
+    return list(map(min, zip(*rounds, strict=True)))
 
 
 def profile(project: hetq.Project) -> None:

@@ -1,7 +1,8 @@
-"""Static int8 on XNNPACK with each of hetq's recoveries, and beside NNCF's.
+"""Static int8 on XNNPACK with each of hetq's recoveries, and beside NNCF's and AIMET's.
 
     uv run python benchmarks/recovery.py [NAME ...]
-    uv run --extra openvino python benchmarks/recovery.py --nncf [NAME ...]
+    uv run --extra openvino python benchmarks/recovery.py --by nncf [NAME ...]
+    uv run --with aimet-torch python benchmarks/recovery.py --by aimet [NAME ...]
 
 All calibrate on 8 samples and are judged on 4 others. Prints a Markdown table.
 """
@@ -30,6 +31,8 @@ NNCF = {
     "Bias correction": {},
     "With SmoothQuant": {"smooth_quant": True},
 }
+AIMET = {"MinMax": {}, "Sqnr": {}, "Percentile": {"percentile": 99.99}}
+"""Its ways to choose a range."""
 
 
 def plan(options: dict[str, Any]) -> dict[str, Any]:
@@ -69,15 +72,43 @@ def by_nncf(module: Any, program: Any, calibration: Any, unseen: Any) -> list[st
     return list(map(cell, NNCF.values()))
 
 
+def by_aimet(module: Any, program: Any, calibration: Any, unseen: Any) -> list[str]:
+    """Simulated in torch. Only linear layers and convolutions are quantized, on both sides."""
+    from aimet_torch.nn import QuantizationMixin, compute_encodings
+    from aimet_torch.quantization import encoding_analyzer as analyzers
+    from aimet_torch.quantization.affine import QuantizeDequantize
+
+    def cell(analyzer: str, **settings: Any) -> str:
+        def grid() -> Any:
+            chosen = getattr(analyzers, f"{analyzer}EncodingAnalyzer")((), **settings)
+            return QuantizeDequantize((), 8, False, encoding_analyzer=chosen)
+
+        made = copy.deepcopy(module)
+        for name, layer in list(made.named_modules()):
+            if isinstance(layer, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Conv2d):
+                made.set_submodule(name, quantized := QuantizationMixin.from_module(layer))
+                rows = len(layer.weight), *[1] * (layer.weight.dim() - 1)
+                quantized.param_quantizers["weight"] = QuantizeDequantize(rows, 8, True)
+                quantized.input_quantizers[0], quantized.output_quantizers[0] = grid(), grid()
+        with torch.no_grad():
+            with compute_encodings(made):
+                for sample in calibration:
+                    made(*sample)
+            return f"{sqnr(lambda sample: tree_leaves(made(*sample)), module, unseen):.1f} dB"
+
+    return [cell(name, **settings) for name, settings in AIMET.items()]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     names = ["distilbert", "dinov2", "vit", "whisper_encoder", "resnet18"]
     parser.add_argument("names", nargs="*", default=names)
-    parser.add_argument("--nncf", action="store_true", help="run NNCF in hetq's place")
+    tools = {"hetq": (OPTIONS, own), "nncf": (NNCF, by_nncf), "aimet": (AIMET, by_aimet)}
+    parser.add_argument("--by", choices=tools, default="hetq")
     arguments = parser.parse_args()
     use_one_thread()
     torch.set_num_threads(1)
-    columns, measure = (NNCF, by_nncf) if arguments.nncf else (OPTIONS, own)
+    columns, measure = tools[arguments.by]
     print(f"| Model | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     for name in arguments.names:
         module, example = getattr(models, name)()
