@@ -178,6 +178,7 @@ FOR_NPUS = {
     "an RMS norm": ("tosa", lambda x: F.rms_norm(x, [12], eps=0.1)),
     "padding": ("cpu", lambda x: F.avg_pool2d(x, 3, 1, (1, 0))),
     "the mean of an image": ("cpu", lambda x: x.relu().mean((2, 3))),
+    "the mean of tokens": ("cpu", lambda x: x.flatten(2).mean(1)),
 }
 
 
