@@ -34,7 +34,9 @@ def read_verdicts(
     pieces: dict[str, list[fx.Node]] = defaultdict(list)
     for node, origin in origins(graph).items():
         if base(node) not in _BOOKKEEPING and _tensors(node) and origin in model.owners:
-            pieces[model.owners[origin or ""]].append(node)
+            unit = model.owners[origin or ""]
+            if not _narrows_an_input(node) or _gives(model, unit) == torch.int32:
+                pieces[unit].append(node)
     words: dict[tuple[str | None, str], str] = {}
     for node, text in log.rejections:
         if node.op == "call_function":
@@ -63,6 +65,17 @@ def read_verdicts(
                 if base(worst) in ops.HEAVY and _quantized(worst) and unit not in model.quantized:
                     needless.append(unit)
     return Verdicts(rejected, partly, tuple(needless))
+
+
+def _narrows_an_input(node: fx.Node) -> bool:
+    """A backend's own cast of 64-bit indices is a conversion at the boundary, as a quantize is."""
+    if _called(node) != "cast" or node.all_input_nodes[0].op != "placeholder":
+        return False
+    return [t.dtype for t in _tensors(*node.all_input_nodes, node)] == [torch.int64, torch.int32]
+
+
+def _gives(model: FloatModel, unit: str) -> torch.dtype | None:
+    return getattr(model.steps[unit][-1].value, "dtype", None)
 
 
 def _called(node: fx.Node) -> str:

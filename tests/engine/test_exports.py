@@ -34,7 +34,7 @@ def project():
     torch.manual_seed(0)
     parts = {"stem": nn.Conv2d(3, 8, 3), "block": Block(), "head": nn.Linear(8, 4)}
     net = Net(
-        lambda m, x: m.head(getattr(m, MODULE)(m.block(m.stem(x))).mean((2, 3))),
+        lambda m, x: m.head(getattr(m, MODULE)(m.block(m.stem(x))).sum((2, 3))),
         **parts,
         **{MODULE: nn.Conv2d(8, 8, 1, bias=False)},
     )

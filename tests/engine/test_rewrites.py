@@ -210,3 +210,11 @@ def test_without_guards_a_fragile_op_stays_on_the_npu():
         targets = {"npu": {"backend": "tosa", "options": {"guards": guards}}}
         with hetq.open((net, (x,)), "example", {"targets": targets, "default": "npu"}) as project:
             assert project.lower().nodes["layer_norm"].fell_back == guards
+
+
+@pytest.mark.extras
+def test_arms_own_cast_of_the_indices_moves_no_op_off_the_npu():
+    net = Net(lambda m, ids: m.table(ids) + m.place, table=nn.Embedding(9, 8), place=torch.randn(8))
+    with hetq.open((net, (torch.randint(9, (1, 5)),)), "example", plan("u85")) as project:
+        result = project.verify()
+    assert result.ok and {node.actual for node in result.nodes.values()} == {"u85"}
