@@ -18,6 +18,7 @@ Made = tuple[nn.Module, Inputs]
 DISTILBERT = "distilbert/distilbert-base-uncased"
 GPT2 = "openai-community/gpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+T5 = "google-t5/t5-small"
 WHISPER = "openai/whisper-tiny"
 CACHE_LENGTH = 32
 
@@ -75,6 +76,25 @@ def wav2vec2() -> Made:
     from transformers import AutoModelForCTC
 
     return _made("wav2vec2", AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h"))
+
+
+def deit_tiny() -> Made:
+    import timm
+
+    return _made("deit_tiny", timm.create_model("deit_tiny_patch16_224.fb_in1k", pretrained=True))
+
+
+def mobilenet_small() -> Made:
+    import timm
+
+    name = "mobilenetv3_small_100.lamb_in1k"
+    return _made("mobilenet_small", timm.create_model(name, pretrained=True))
+
+
+def t5_encoder() -> Made:
+    from transformers import T5EncoderModel
+
+    return _made("t5_encoder", T5EncoderModel.from_pretrained(T5))
 
 
 def mobilenet_v2() -> Made:
@@ -140,6 +160,9 @@ SOURCES: dict[str, Callable[[int], Iterator[Inputs]]] = {
     "resnet50": lambda seed: photographs(224, seed=seed),
     "minilm": lambda seed: tokens(MINILM, 128, seed),
     "wav2vec2": lambda seed: ((wave[None] / wave.std(),) for wave in voices(16_000, 4, seed)),
+    "deit_tiny": lambda seed: photographs(224, seed=seed),
+    "mobilenet_small": lambda seed: photographs(224, seed=seed),
+    "t5_encoder": lambda seed: tokens(T5, 64, seed),
     "mobilenet_v2": lambda seed: photographs(224, seed=seed),
     "mobilenet_v3": lambda seed: photographs(224, seed=seed),
     "efficientnet": lambda seed: photographs(128, seed=seed),

@@ -25,7 +25,7 @@ from hetq.upstream.runtime import load
 
 PLAN = {"targets": {"cpu": {"backend": "xnnpack"}}, "default": "cpu"}
 TUNED_ON = ["resnet18", "vit", "distilbert", "whisper_encoder", "dinov2"]
-UNSEEN = ["resnet50", "minilm", "wav2vec2"]
+UNSEEN = ["resnet50", "minilm", "wav2vec2", "deit_tiny", "mobilenet_small", "t5_encoder"]
 Run = Callable[[Sequence[Any]], Sequence[Any]]
 
 
