@@ -27,6 +27,8 @@ from hetq.ir.program import Program, Weight, layer_weight
 WHAT = "its loudest channels are turned down while they are integers"
 CLIPPED = "its range leaves out what the GELU after it turns to zero"
 SUMS = "it stays in float, so that the residual stream is not rounded again in each layer"
+INPUT_DIVISORS = "hetq_input_divisors"
+"""In a layer's `meta`: what the input of each column of its weight has been divided by."""
 _COMMON = 0.9
 """The share of the channels that stay as they are."""
 _STRENGTH = 0.75
@@ -65,10 +67,13 @@ class Equalizer:
         changed = {n for s in folded for n in (*s.reads, *(u.name for u in region.users[s.name]))}
         # A weight that several ops read is stored once only while it stays as it is.
         readers = Counter(weight.key for step in model.steps for weight in step.find(Weight))
+        # In a plain CNN the passes over its large tensors would cost more than they gain.
+        convolutions = any(step.base in ops.NORMS for step in model.steps)
         steps = {
             step.origin: step
             for step in region.steps
             if (own := layer_weight(step)) and readers[own.key] == 1 and step.name not in changed
+            if convolutions or step.base == "linear"
         }
         self._layers = {
             node: steps[origin]
@@ -100,6 +105,7 @@ class Equalizer:
         for layer in observer.users:
             weight = self._tensor(layer.args[1])
             weight.mul_(_along(loud, weight.dim() - 2))
+            layer.meta[INPUT_DIVISORS] = loud.repeat_interleave(weight[0, 0].numel())
             yield WHAT, self._layers[layer].origin or ""
 
     def _after(self, layer: fx.Node) -> Iterator[tuple[str, str]]:

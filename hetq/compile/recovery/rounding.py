@@ -16,6 +16,7 @@ import xxhash
 from torch import Tensor, fx
 
 from hetq.calibrate.observers import pin
+from hetq.compile.recovery.channels import INPUT_DIVISORS
 from hetq.compile.recovery.grids import Grid, compensated
 from hetq.compile.recovery.rows import LayerRows
 from hetq.ir import ops
@@ -46,10 +47,14 @@ def compensate(
             continue
         matrix, grid, put = site
         checkpoint()
-        hashes = (xxhash.xxh3_128_hexdigest(raw(t)) for t in (matrix, grid.scales, grid.low))
+        divisors = node.meta.get(INPUT_DIVISORS, torch.ones(1))
+        given = matrix, divisors, grid.scales, grid.low, grid.high
+        hashes = (xxhash.xxh3_128_hexdigest(raw(tensor)) for tensor in given)
         key = key_of(rows.key(weights[origin]), *hashes, grid.least)
         if (found := rows.cache.get(key)) is None:
-            rows.cache.put(key, found := _better(matrix, grid, moments, weights[origin]))
+            seen, unseen = moments(weights[origin], matrix.shape[1])
+            found = _better(matrix, grid, seen / divisors.outer(divisors), unseen / divisors)
+            rows.cache.put(key, found)
         if found:
             put(*found)
             yield origin or ""
@@ -121,9 +126,8 @@ def _tamed(rows: Tensor) -> Tensor:
     return rows * (_LOUDEST * norms[norms > 0].median() / norms).nan_to_num(1).clamp(max=1)
 
 
-def _better(matrix: Tensor, grid: Grid, moments: _Moments, weight: Weight) -> tuple[Any, ...]:
+def _better(matrix: Tensor, grid: Grid, seen: Tensor, unseen: Tensor) -> tuple[Any, ...]:
     """Integers and their grid, or nothing if the nearest ones do as well on unseen samples."""
-    seen, unseen = moments(weight, matrix.shape[1])
     try:
         codes, fitted = compensated(matrix, grid, seen)
     except torch.linalg.LinAlgError:  # the inputs are not finite
