@@ -18,6 +18,7 @@ Made = tuple[nn.Module, Inputs]
 DISTILBERT = "distilbert/distilbert-base-uncased"
 GPT2 = "openai-community/gpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
 T5 = "google-t5/t5-small"
 WHISPER = "openai/whisper-tiny"
 CACHE_LENGTH = 32
@@ -97,6 +98,12 @@ def t5_encoder() -> Made:
     return _made("t5_encoder", T5EncoderModel.from_pretrained(T5))
 
 
+def mpnet() -> Made:
+    from transformers import AutoModel
+
+    return _made("mpnet", AutoModel.from_pretrained(MPNET))
+
+
 def mobilenet_v2() -> Made:
     from torchvision import models
 
@@ -163,6 +170,7 @@ SOURCES: dict[str, Callable[[int], Iterator[Inputs]]] = {
     "deit_tiny": lambda seed: photographs(224, seed=seed),
     "mobilenet_small": lambda seed: photographs(224, seed=seed),
     "t5_encoder": lambda seed: tokens(T5, 64, seed),
+    "mpnet": lambda seed: tokens(MPNET, 64, seed),
     "mobilenet_v2": lambda seed: photographs(224, seed=seed),
     "mobilenet_v3": lambda seed: photographs(224, seed=seed),
     "efficientnet": lambda seed: photographs(128, seed=seed),

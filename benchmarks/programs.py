@@ -24,8 +24,8 @@ from hetq.upstream.etdump import use_one_thread
 from hetq.upstream.runtime import load
 
 PLAN = {"targets": {"cpu": {"backend": "xnnpack"}}, "default": "cpu"}
-TUNED_ON = ["resnet18", "vit", "distilbert", "whisper_encoder", "dinov2"]
-UNSEEN = ["resnet50", "minilm", "wav2vec2", "deit_tiny", "mobilenet_small", "t5_encoder"]
+TUNED_ON = ["resnet18", "vit", "distilbert", "whisper_encoder", "dinov2", "t5_encoder"]
+UNSEEN = ["resnet50", "minilm", "wav2vec2", "deit_tiny", "mobilenet_small", "mpnet"]
 Run = Callable[[Sequence[Any]], Sequence[Any]]
 
 
@@ -74,7 +74,7 @@ def row(name: str, folder: Path, profiled: bool) -> str:
         name,
         f"{1e3 * theirs:.1f} → {1e3 * ours:.1f} ms",
         f"{theirs / ours:.2f}x",
-        " → ".join(f"{len(pte) / 1e6:.1f}" for pte in ptes) + " MB",
+        " → ".join(f"{len(pte) / 1e6:.2f}" for pte in ptes) + " MB",
         " → ".join(f"{sqnr(run, module, unseen):.1f}" for run in runs) + " dB",
     )
     return f"| {' | '.join(cells)} |"

@@ -133,6 +133,7 @@ class PlacedModel:
                 outputs[id(part)].get(name) if part else None,
                 lowered.input_qparams.get(name, {}) if lowered else {},
                 unit in self.model.fused,
+                changes=lowered.changes(name) if lowered else (),
             )
         return placements
 

@@ -205,7 +205,7 @@ def _quantized(
     samples, stats = job.samples, job.stats
     if backend.recoveries.get("equalize") and backend.takes_float:
         sums = [op for op in channels.float_sums(model.program, source, stats) if op not in spared]
-        recoveries |= {channels.SUMS: sums} if sums else {}
+        recoveries |= {op: [channels.SUMS] for op in sums}
         spared.update(sums)
 
     def inputs() -> Iterator[list[Any]]:
@@ -214,14 +214,14 @@ def _quantized(
     def calibrate(prepared: fx.GraphModule) -> None:
         if backend.recoveries.get("equalize"):
             for what, op in channels.Equalizer(prepared, model.program, source, stats).run():
-                recoveries.setdefault(what, []).append(op)
+                recoveries[op] = [*dict.fromkeys([*recoveries.get(op, ()), what])]
         observers.calibrate(prepared, source, stats, inputs)
         adopt_grids(prepared, source, job.region.handoff)
         # One sample leaves none to judge by.
         if samples.count > 1 and backend.recoveries.get("rounding"):
             rows = LayerRows(job.stored, samples)
-            if helped := list(rounding.compensate(prepared, source, contents, rows)):
-                recoveries[rounding.WHAT] = helped
+            for op in rounding.compensate(prepared, source, contents, rows):
+                recoveries.setdefault(op, []).append(rounding.WHAT)
 
     return quantize(formed, contents, backend, spared, Hazards.of(source, stats), calibrate)
 

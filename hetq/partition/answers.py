@@ -107,11 +107,14 @@ class Lowered:
     rewrites: Mapping[str, str]
     """What an op became, so that the target takes more of it."""
     recoveries: Mapping[str, Sequence[str]]
-    """For each thing that was done to win back accuracy, its ops."""
+    """What was done to win back accuracy, by op."""
     kernelless: Mapping[str, str]
     """The operator that is left with no runtime kernel, by op."""
     contents: Parcel = field(repr=False)
     """The new weights and the compiled code."""
+
+    def changes(self, op: str) -> tuple[str, ...]:
+        return tuple(filter(None, (self.rewrites.get(op), *self.recoveries.get(op, ()))))
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ class Placement:
     """By the name of the node or the weight that the op reads."""
     fused: bool = False
     """Whether it is a language model's attention, which always runs on a kernel of its own."""
+    changes: tuple[str, ...] = ()
+    """What it was rewritten as, and what was done for its accuracy."""
 
     @property
     def fell_back(self) -> bool:
@@ -257,7 +259,7 @@ class Result:
             "version": 1,
             **picked(self, "ok", "state"),
             "plan": self.plan.to_dict(),
-            "nodes": [picked(each, *node) for each in self.nodes.values()],
+            "nodes": [picked(each, *node, "changes") for each in self.nodes.values()],
             "delegates": [
                 picked(each, "target", "nodes", "rescales", bytes="nbytes")
                 for each in self.delegates

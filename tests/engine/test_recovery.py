@@ -146,3 +146,14 @@ def test_the_command_writes_the_plan_with_the_recovery_that_helps(tmp_path, monk
     better, report = (json.loads(Path(f"{n}.json").read_text()) for n in ("better", "report"))
     assert better["targets"]["cpu"]["options"] == {"rounding": "compensated"}
     assert [each["gain_db"] > 3 for each in report["recoveries"]] == [True]
+
+
+def test_a_written_out_rms_norm_with_outliers_stays_in_float():
+    def forward(m, x):
+        return m.layer(m.gain * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)))
+
+    net = Net(forward, layer=nn.Linear(64, 64), gain=torch.rand(64))
+    data = [(torch.randn(32, 64),) for _ in range(2)]
+    for (x,) in data:
+        x[0, 0] = 500
+    assert measured(net, verified(net, data, target("int8")), data) > 25

@@ -77,6 +77,7 @@ def test_attention_leaves_no_work_on_its_scores_to_portable_kernels(name):
         {"expand_copy", "where", "full_like", "_softmax", "bmm", "eq"}
     )
     assert "rewritten" in kinds(result)
+    assert any("batched product" in what for n in result.nodes.values() for what in n.changes)
     assert sqnr(net(*(inputs := make())), on_runtime(result.pte)(*inputs)[0]) > 100
 
 

@@ -93,7 +93,8 @@ def safeguards(now: PlacedModel) -> Iterator[Finding]:
             groups["fault-avoided", what].append(name)
         for name, what in part.answer.lowered.rewrites.items() if part.answer.lowered else ():
             groups["rewritten", what].append(name)
-        for what, names in part.answer.lowered.recoveries.items() if part.answer.lowered else ():
-            groups["recovered", what] += dict.fromkeys(names)
+        for name, done in part.answer.lowered.recoveries.items() if part.answer.lowered else ():
+            for what in done:
+                groups["recovered", what].append(name)
     for (kind, what), nodes in groups.items():
         yield Finding("info", kind, tuple(nodes), f"{naming(now.graph, nodes)}: {what}.")

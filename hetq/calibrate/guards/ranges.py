@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from hetq.calibrate.guards.flow import CARRIERS, upstream
+from hetq.calibrate.guards.flow import CARRIERS, CASTS, upstream
 from hetq.calibrate.statistics import Stats
 from hetq.ir import ops
 from hetq.ir.float_model import FloatModel
@@ -21,20 +21,42 @@ _OUTLIER = 12
 
 def at_8_bits(model: FloatModel, stats: Mapping[str, Stats]) -> Iterator[tuple[str, str]]:
     narrow = narrow_averages(model.program, stats)
+    variance = "its input has outliers, which leave nothing of a variance in 8 bits"
+    for square, *rest in written_out_norms(model.program):
+        if _has_outliers(stats.get(square.reads[0])):
+            yield from ((model.units[step.name], variance) for step in (square, *rest))
     for step in model.program.steps:
         unit, seen = model.units[step.name], stats.get(step.reads[0]) if step.reads else None
         if step.base == "scaled_dot_product_attention":
             if step.arguments.get("is_causal") or step.arguments.get("attn_mask"):
                 yield unit, "its mask would swamp the scores in 8 bits"
-        elif step.base in ops.NORMS and seen and max(-seen.low, seen.high) > _OUTLIER * seen.rms:
-            yield unit, "its input has outliers, which leave nothing of a variance in 8 bits"
+        elif step.base in ops.NORMS and _has_outliers(seen):
+            yield unit, variance
         elif step.origin in narrow and "pool" in step.base and not is_global_pool(step):
             yield unit, "a pool works on its input's scale, too coarse for this average in 8 bits"
+
+
+def _has_outliers(seen: Stats | None) -> bool:
+    return seen is not None and max(-seen.low, seen.high) > _OUTLIER * seen.rms
+
+
+def written_out_norms(program: Program) -> Iterator[list[Step]]:
+    """The steps of each `x * rsqrt(mean(x ** 2) + eps) * weight`, from the square on."""
+    for square in program.steps:
+        chain = [square] if square.base in ("pow", "mul") and len(square.reads) == 1 else []
+        while chain and len(users := program.users[chain[-1].name]) == 1:
+            if ops.family(users[0].base) not in CASTS | {"mean", "add", "rsqrt", "mul"}:
+                break
+            chain.append(users[0])
+        bases = [step.base for step in chain]
+        if bases[1:2] == ["mean"] and "rsqrt" in bases:
+            yield chain
 
 
 def residual_stream(program: Program) -> set[str]:
     """What reaches a norm through sums and moves, and the tensors that feed that."""
     norms = [step.name for step in program.steps if step.base in ops.NORMS]
+    norms += [square.name for square, *_ in written_out_norms(program)]
     stream = upstream(program, norms, lambda step: ops.family(step.base) in CARRIERS) - set(norms)
     stream |= {name for step in program.steps if step.name in stream for name in step.reads}
     return stream | {program.by_name[n].reads[0] for n in norms if program.by_name[n].reads}
