@@ -431,9 +431,9 @@ class Search:
                 continue
             times = (max(0.0, float(price[tier])) * bool(self._stopwatch) for tier in TIERS)
             host, unpriced, device = times
-            costs = host, device, unpriced, round(price[BYTES])
+            plan, nbytes = self._plan(placement), round(price[BYTES])
             figures = accuracy.closeness_db, accuracy.measured_on, bool(built), meets, accuracy.kl
-            found.append(Candidate(self._plan(placement), *costs, *figures))
+            found.append(Candidate(plan, host, device, unpriced, nbytes, *figures))
         return sorted(
             found, key=lambda c: (c.host_seconds, c.unpriced_bytes, c.device_seconds, c.nbytes)
         )

@@ -110,8 +110,8 @@ class Compare(Job):
         calls: list[Any] = [self.samples[position] for position in self.positions]
         tallies: list[list[Tally]] = [[] for _ in self.placements]
         # A language model's head is given every token, and not only the last.
-        jobs, folding = roles(model), _Folding(contents, model.language and model.language.last)
-        run, texts = folding.run, [call[0][0, : _TOKENS + 1] for call in calls if model.language]
+        run = _Folding(contents, model.language.last if model.language else None).run
+        jobs, texts = roles(model), [call[0][0, : _TOKENS + 1] for call in calls if model.language]
         if texts:
             whole = model.program.returning(map(Ref, names))
             exacts: Any = (run(whole, [text[None, :-1], torch.tensor([0])]) for text in texts)

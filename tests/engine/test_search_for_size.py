@@ -78,7 +78,8 @@ def test_a_language_model_is_searched_by_its_kl(tmp_path):
         vocab_size=256, num_hidden_layers=1, initializer_range=0.1, **sizes
     )
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
-    with hetq.open(f"llm:{tmp_path},context=128", "example", SIZES) as project:
+    (text := tmp_path / "text.txt").write_text(" ".join(str(n**3) for n in range(60)))
+    with hetq.open(f"llm:{tmp_path},context=64", text, SIZES) as project:
         large, small = (project.try_plan(SIZES | {"default": name}) for name in ("w8", "w4"))
         found = project.auto(minimize="size", max_kl=(most := small.accuracy.kl / 2))
     assert found.met and found.result.accuracy.kl <= most
