@@ -27,7 +27,6 @@ OPTIONS = {
     "With compensated rounding": {"rounding": "compensated"},
 }
 NNCF = {
-    "Ranges alone": {"fast_bias_correction": None},
     "Bias correction": {},
     "With SmoothQuant": {"smooth_quant": True},
 }
@@ -52,7 +51,7 @@ def own(module: Any, program: Any, calibration: Any, unseen: Any) -> list[str]:
 
 
 def by_nncf(module: Any, program: Any, calibration: Any, unseen: Any) -> list[str]:
-    """Simulated in torch, with ExecuTorch's XNNPACK quantizer choosing the ops and their grids."""
+    """Simulated in torch, on the XNNPACK quantizer's grids, for linear layers and convolutions."""
     os.environ["NNCF_CI"] = "1"  # which turns its telemetry off
     import nncf
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
@@ -61,6 +60,8 @@ def by_nncf(module: Any, program: Any, calibration: Any, unseen: Any) -> list[st
     def cell(settings: dict[str, Any]) -> str:
         config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
         quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
+        # Quantized sums and masks would leave NNCF under 3 dB, whatever its settings.
+        quantizer.set_filter_function(lambda node: any(n in node.name for n in ("linear", "conv")))
         graph = copy.deepcopy(program).module(check_guards=False)
         try:
             made = quantize_pt2e(graph, quantizer, nncf.Dataset(calibration), **settings)
