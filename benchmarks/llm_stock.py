@@ -35,7 +35,9 @@ def convert(name: str, folder: Path) -> dict:
     config, weights = model.config, {}
     for key, weight in model.state_dict().items():
         if "q_proj" in key or "k_proj" in key:  # whose rotary pairs are neighbours there
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            weight = (
+                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            )
         for old, new in _NAMES.items():
             key = key.replace(old, new)
         weights[key] = weight

@@ -126,6 +126,8 @@ def _compiled(
 ) -> tuple[Verdicts, Program | None]:
     """There is no program if the verdicts are all that is wanted."""
     model, region, log, verdicts = job.stored.model, job.region, Log(), Verdicts()
+    if model.fused.issuperset(region.units):
+        return verdicts, quantized  # which becomes kernels only as it is emitted
 
     @own_turn()
     def watch(graph: fx.Graph, preserved: Callable[[fx.Node], bool]) -> None:

@@ -125,7 +125,8 @@ def stamped(shape: Shape, contents: Contents, key: str) -> tuple[Verdicts, Progr
 
     def step(old: Step) -> Step:
         new = old.mapped((Weight, Compiled), argument)
-        return with_qparams(replace(new, origin=old.origin and names[old.origin]), contents)
+        new = replace(new, origin=old.origin and names[old.origin])
+        return with_qparams(new, contents) if any(new.find(Weight)) else new
 
     def verdicts(old: Mapping[str, Rejection]) -> dict[str, Rejection]:
         return {names[unit]: why for unit, why in old.items()}

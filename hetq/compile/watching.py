@@ -61,7 +61,7 @@ def lower_watched(
     return delegated(exported, backend, partitioner and _Watched(partitioner, watch))
 
 
-def left_over(program: Program, backend: Backend) -> float:
+def left_over(program: Program, contents: Contents, backend: Backend) -> float:
     """The values that portable kernels would write, at the example's size. Infinite on failure."""
     total = math.inf
 
@@ -73,7 +73,7 @@ def left_over(program: Program, backend: Backend) -> float:
         total = sum(program.size(_extent(tensor.numel())) for tensor in tensors)
         raise Decided
 
-    materializer = Materializer(program, Contents())
+    materializer = Materializer(program, contents)
     exported = materializer.exported()
     with suppress(Decided, Exception), materializer.for_every_size():
         lower_watched(exported, backend, backend.partitioner(), count)

@@ -67,7 +67,7 @@ def packed(added: Mapping[str, Any]) -> Parcel:
     """New weights, and compiled code. Only workers open it."""
     tensors = {key: value for key, value in added.items() if torch.is_tensor(value)}
     code = {
-        key: torch.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), dtype=torch.uint8)
+        key: memoryview(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
         for key, value in added.items()
         if key not in tensors
     }

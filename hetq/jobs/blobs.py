@@ -121,11 +121,16 @@ def _write(values: Iterable[Any], file: Any) -> Blob:
             data = data[file.write(data) :]
         return offset
 
-    def store(tensor: torch.Tensor) -> _Stored:
+    def store(tensor: torch.Tensor | memoryview) -> _Stored:
+        if isinstance(
+            tensor, memoryview
+        ):  # bytes, such as a program's, whose file begins with them
+            digest.update(tensor)
+            return _Stored(append(tensor), torch.uint8, (len(tensor),))
         digest.update(data := raw(tensor))
         return _Stored(append(data), tensor.dtype, tuple(tensor.shape))
 
-    index = [map_leaves(value, torch.Tensor, store) for value in values]
+    index = [map_leaves(value, (torch.Tensor, memoryview), store) for value in values]
     index_at = append(pickle.dumps(index))
     digest.update(repr(index).encode())
     return Blob(digest.hexdigest(), "", len(index), index_at)

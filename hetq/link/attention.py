@@ -30,7 +30,7 @@ def fused(program: Program, contents: Contents) -> tuple[Program, dict[str, Weig
 
         if position not in starts:
             starts[position] = Ref(f"{step.name}_start")
-            start = call(starts[position].name, "edge.aten._local_scalar_dense.default", position)
+            start = call(starts[position].name, "aten._local_scalar_dense.default", position)
             yield replace(start, value=None)
         held = []
         for role, new in (("keys", key), ("values", value)):

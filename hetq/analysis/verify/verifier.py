@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from hetq.analysis import fitting, fixes
 from hetq.analysis.needs import needs_of, used_adapters
 from hetq.analysis.placed import PlacedModel
@@ -228,7 +226,7 @@ class Verifier:
     def _on_text(self, text: Text, linked: Linked, pte: bytes) -> list[Tally]:
         run, file = self._engine.jobs.run, None
         if all(runner_of(adapter).loads_pte for adapter in self._adapters):
-            file = Blob.write([torch.frombuffer(pte, dtype=torch.uint8)])
+            file = Blob.write([memoryview(pte)])
             linked = replace(linked, program=Program({}, (), ()), extra=())
         self._speaker, windows = (linked, file), tokens_of(text, self._runner.slow)
         floats = run(

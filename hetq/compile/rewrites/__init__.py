@@ -15,7 +15,15 @@ from cachetools import LRUCache
 
 from hetq.backends import Backend, KernelBackend
 from hetq.backends.registry import Adapter
-from hetq.compile.rewrites import attention, batched_product, constants, reshape, scalar_operand
+from hetq.compile.rewrites import (
+    attention,
+    batched_product,
+    constants,
+    reshape,
+    row_mean,
+    siblings,
+    scalar_operand,
+)
 from hetq.compile.rewrites.form import Form
 from hetq.compile.watching import left_over
 from hetq.ir import ops
@@ -26,7 +34,7 @@ from hetq.ir.program import Program, Ref, Spec, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.trees import leaves
 
-_REWRITES = (attention, batched_product, reshape, scalar_operand)
+_REWRITES = (attention, batched_product, reshape, row_mean, scalar_operand)
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,8 @@ def rewritten(
             became[step.origin or ""] = recipe.what
         else:
             steps[step.name] = step
-    return replace(region, steps=tuple(steps.values())).returning(region.outputs), became
+    region = replace(region, steps=tuple(steps.values())).returning(region.outputs)
+    return siblings.together(constants.folded(region, contents, backend.folds_weights)[0]), became
 
 
 def _operands(step: Step) -> list[Any]:
@@ -100,7 +109,8 @@ def _best(alone: Program, backend: Backend) -> _Recipe | None:
             # Through a graph, which gives each new step its type.
             typed = Capture(contents).module(Materializer(form.giving(result), contents).module())
             other = replace(typed, symbols=alone.symbols)
-            if left_over(other, backend) < left_over(alone, backend):
+            folded = constants.folded(other, contents, True)[0]
+            if left_over(folded, contents, backend) < left_over(alone, contents, backend):
                 return _Recipe(other, rewrite.WHAT)
     return None
 
