@@ -8,11 +8,22 @@ from hetq.errors import HetqError, InputError, Superseded
 from hetq.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from hetq.jobs.operators import load_operators
     from hetq.plan import Plan
     from hetq.project import Project, compose, open
     from hetq.results.result import Result
 
-__all__ = ["HetqError", "InputError", "Plan", "Project", "Result", "Superseded", "compose", "open"]
+__all__ = [
+    "HetqError",
+    "InputError",
+    "Plan",
+    "Project",
+    "Result",
+    "Superseded",
+    "compose",
+    "load_operators",
+    "open",
+]
 
 # Importing torch takes seconds, which `hetq --help` and a plan's errors must not wait for.
 _LAZY = {
@@ -20,6 +31,7 @@ _LAZY = {
     "Project": "hetq.project",
     "Result": "hetq.results.result",
     "compose": "hetq.project",
+    "load_operators": "hetq.jobs.operators",
     "open": "hetq.project",
 }
 __getattr__ = lazy_names(__name__, _LAZY)

@@ -16,8 +16,8 @@ from pydantic import ValidationError
 from hetq.backends import Backend, Scheme
 from hetq.backends.contract.deploying import deploying
 from hetq.backends.devices import Profile, load_profile
-from hetq.backends.files import import_file, neighbours
 from hetq.errors import InputError, nearest
+from hetq.jobs.modules import import_file, neighbours
 from hetq.plan import Plan, Target
 
 _BUILT_IN = {

@@ -18,6 +18,7 @@ from hetq.cli import show
 from hetq.errors import HetqError, InputError
 from hetq.files import check_outputs, write_output
 from hetq.inputs.sources import files_of
+from hetq.jobs.operators import load_operators
 from hetq.plan import Plan, Target, load_plan
 from hetq.results.report import picked, plain
 from hetq.run.command import Command
@@ -62,6 +63,14 @@ BackendFiles = Annotated[
         callback=lambda files: [registry.register_file(file) or file for file in files or ()],
     ),
 ]
+Operators = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="LIBRARY",
+        help="Load custom operators from this module, Python file or native library.",
+        callback=lambda names: [load_operators(name) or name for name in names or ()],
+    ),
+]
 
 
 @app.command()
@@ -80,6 +89,7 @@ def ui(
     browser: Annotated[bool, typer.Option(help="Open the app in a browser.")] = True,
     run_with: RunWith = None,
     backend_files: BackendFiles = None,
+    operators: Operators = None,
 ) -> None:
     """Open the app. Without a model, on the demo."""
     if plan:
@@ -103,6 +113,7 @@ def build(
     report: Report = None,
     run_with: RunWith = None,
     backend_files: BackendFiles = None,
+    operators: Operators = None,
 ) -> None:
     """Lower, link and verify, and write the .pte if it passes."""
     given = data, eval_data, metric
@@ -122,6 +133,7 @@ def check(
     report: Report = None,
     run_with: RunWith = None,
     backend_files: BackendFiles = None,
+    operators: Operators = None,
 ) -> None:
     """Do all that build does, but write no .pte. Exits with 1 if the plan fails."""
     given = data, eval_data, metric
@@ -146,6 +158,7 @@ def diagnose(
         Path | None, typer.Option(help="A folder for a reproducer of each backend failure.")
     ] = None,
     backend_files: BackendFiles = None,
+    operators: Operators = None,
 ) -> None:
     """Put the whole model on a backend, and explain all that goes wrong."""
     if len(backend) > 2:
@@ -166,7 +179,7 @@ def diagnose(
 
 
 @app.command()
-def inspect(model: Model, as_json: Json = False) -> None:
+def inspect(model: Model, as_json: Json = False, operators: Operators = None) -> None:
     """List a model's inputs, modules and ops: the names that a plan uses."""
     import hetq
 

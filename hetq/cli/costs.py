@@ -14,6 +14,7 @@ from hetq.cli.commands import (
     EvalData,
     Metric,
     Model,
+    Operators,
     PlanFile,
     Report,
     RunWith,
@@ -40,6 +41,7 @@ def cost(
     run_with: RunWith = None,
     report: Report = None,
     backend_files: BackendFiles = None,
+    operators: Operators = None,
 ) -> None:
     """Show what each region and boundary costs, on this host and on the device."""
     reads = [etdump, *(backend_files or ())]
@@ -81,6 +83,7 @@ def auto(
     ] = None,
     report: Report = None,
     backend_files: BackendFiles = None,
+    operators: Operators = None,
 ) -> None:
     """Find the cheapest plan that meets a floor. If none does, exits with 1."""
     from hetq.results.proposal import Goal

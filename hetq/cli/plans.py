@@ -14,6 +14,7 @@ from hetq.cli.commands import (
     EvalData,
     Metric,
     Model,
+    Operators,
     PlanFile,
     app,
     opened,
@@ -42,6 +43,7 @@ def export(
     eval_data: EvalData = None,
     metric: Metric = None,
     backend_files: BackendFiles = None,
+    operators: Operators = None,
 ) -> None:
     """Write a script, an HTML report, a table, an ETRecord or the files for firmware."""
     given = data, eval_data, metric
@@ -96,6 +98,7 @@ def diff(
     eval_data: EvalData = None,
     metric: Metric = None,
     backend_files: BackendFiles = None,
+    operators: Operators = None,
 ) -> None:
     """Show how two plans differ and, given a model, what that changes."""
     plans = load_plan(first), load_plan(second)

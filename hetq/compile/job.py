@@ -33,7 +33,8 @@ class Lower(Job):
         """A probe's verdicts hold for any weights."""
         if self.samples:
             return key_of(self)
-        return key_of(structure(self.stored.model, self.region.units), self.region)
+        shape = structure(self.stored.model, self.region.units)
+        return key_of(shape, self.region, self.stored.libraries)
 
     @property
     def timeout(self) -> float:

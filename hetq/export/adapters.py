@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hetq.backends import Backend, KernelBackend, files, registry
+from hetq.backends import Backend, KernelBackend, registry
 from hetq.backends.registry import Adapter
 from hetq.export.text import templates
+from hetq.jobs.modules import imports
 
 _ROOT = Path(__file__).parents[2]
 
@@ -74,7 +75,7 @@ def copies(adapters: Sequence[Adapter]) -> dict[str, bytes]:
             found[f"{_module_name(adapter)}.py"] = own[0]
             found |= {file.relative_to(own[0].parent).as_posix(): file for file in own[1:]}
         if not own[0].is_relative_to(_ROOT / "hetq"):
-            wanted += (module for file in own for module in files.imports(file))
+            wanted += (module for file in own for module in imports(file))
         wanted.append(getattr(adapter.kind, "library", ""))
     # An adapter may reach any backend, through a base class or an import inside a method.
     backends = set(_ROOT.glob("hetq/backends/**/*.py")) - {Path(registry.__file__)}
@@ -91,7 +92,7 @@ def _with_imports(pending: list[Path]) -> set[Path]:
     while pending:
         if (file := pending.pop()) not in found:
             found.add(file)
-            pending += _own_files(files.imports(file, lazy=False))
+            pending += _own_files(imports(file, lazy=False))
     return found
 
 

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -27,6 +27,7 @@ from hetq.ir import ops
 from hetq.ir.program import Program
 from hetq.ir.stored import float_values
 from hetq.jobs.job import Job, Work, WorkerLost
+from hetq.jobs.operators import Library
 from hetq.partition.answers import Region
 from hetq.results.result import Finding
 
@@ -70,7 +71,9 @@ class _Save(Job):
         samples = [(*inputs, *sizes) for inputs in self._inputs(source)]
         torch.save(samples, saved := io.BytesIO())
         files = {"model.pt2": regions.pt2(program, contents), "samples.pt": saved.getvalue()}
-        return files | _script(region.adapter, program, not self.quantize)
+        calls_them = model.custom.intersection(map(ops.namespace, program.operators()))
+        libraries = stored.libraries if calls_them else ()
+        return files | _script(region.adapter, program, not self.quantize, libraries)
 
     def _inputs(self, region: Program) -> Iterator[list[Any]]:
         """Those of the first call of each extreme, where a fault may hide, and of the first few."""
@@ -111,7 +114,9 @@ def _files(engine: Engine, job: Lower, work: Work) -> dict[str, bytes]:
     return save(True) or save(False)
 
 
-def _script(adapter: Adapter, program: Program, quantizes: bool) -> dict[str, bytes]:
+def _script(
+    adapter: Adapter, program: Program, quantizes: bool, libraries: Sequence[Library]
+) -> dict[str, bytes]:
     kind, target = adapter.kind, spelling(adapter)
     runs: str | None = kind.runs_on if kind.runs_its_own_bytes else None
     if runs == "reference" and issubclass(kind, KernelBackend):
@@ -121,6 +126,7 @@ def _script(adapter: Adapter, program: Program, quantizes: bool) -> dict[str, by
     text = templates.get_template("reproduce.py.jinja").render(
         target=target,
         copied=copied,
+        libraries=libraries,
         quantizes=quantizes,
         runs=runs,
         wrong=_WRONG,

@@ -88,6 +88,7 @@ def script(built: Built, stem: str) -> dict[str, bytes]:
         archive=(archive := f"{stem}.regions.zip"),
         targets={part.target: one.target for part, one in pairs},
         copied=bool(copied),
+        libraries=engine.stored.libraries,
     )
     return {f"{stem}.py": text.encode(), archive: zipped(data)}
 

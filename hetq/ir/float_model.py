@@ -13,7 +13,7 @@ from hetq.errors import InputError
 from hetq.ir import ops
 from hetq.ir.capture import Capture, lifted_tensors
 from hetq.ir.materialize import Materializer
-from hetq.ir.program import GETITEM, Program, Ref, Spec, Step, Weight
+from hetq.ir.program import BUILT_IN, GETITEM, Program, Ref, Spec, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.trees import map_leaves
 from hetq.upstream.torch_names import pytree, schema_of
@@ -57,6 +57,11 @@ class FloatModel:
             for step in steps
             if self.wholly_quantized or step.base in ops.QDQ or step.scope in spelt_out
         )
+
+    @cached_property
+    def custom(self) -> frozenset[str]:
+        """The namespaces of its custom operators."""
+        return frozenset(map(ops.namespace, self.program.operators())) - BUILT_IN
 
     @cached_property
     def inputs(self) -> Mapping[str, Any]:
@@ -180,6 +185,12 @@ class SourceModel:
             model = replace(model, program=simple)
         else:
             model = self._retrace(replace(model, program=program))
+        for step in model.program.steps:
+            if step.base.startswith("auto_functionalized"):
+                raise InputError(
+                    f"{step.origin} calls {step.args[0]}, which writes to an argument, so the "
+                    "model cannot be cut there. Have that operator return the new value instead."
+                )
         steps = [step.mapped(torch.memory_format, _contiguous) for step in model.program.steps]
         program = replace(model.program, steps=tuple(steps)).returning(model.program.outputs)
         return replace(model, program=program, trees=_trees(self._exported))

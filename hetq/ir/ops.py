@@ -9,6 +9,7 @@ from typing import Any
 
 from hetq.errors import InputError
 from hetq.ir.program import ALLOC
+from hetq.jobs.operators import ADVICE
 
 QUANTIZE = frozenset(
     {"quantize_per_tensor", "quantize_per_channel", "quantize_per_channel_group"}
@@ -42,6 +43,11 @@ MOVES = REORDERS | {"expand", "slice", "select", "split", "split_with_sizes", "c
 JOINS = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack"})
 
 _PYTHON_MODULES = ("operator", "math", "torch")
+
+
+def namespace(op: str) -> str:
+    """`aten` for `edge.aten.add.Tensor`."""
+    return op.removeprefix("edge.").partition(".")[0]
 
 
 def family(base: str) -> str:
@@ -91,7 +97,7 @@ def resolve(name: str) -> Any:
     if prefix == "torchvision":
         import_module(prefix)
     if not hasattr(getattr(torch.ops, prefix), path[0]):
-        raise InputError(f"{name} is a custom operator, which hetq cannot run. Use ATen ops there.")
+        raise InputError(f"{name} is a custom operator that hetq's workers lack. {ADVICE}")
     return reduce(getattr, path, getattr(torch.ops, prefix))
 
 

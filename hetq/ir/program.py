@@ -20,6 +20,11 @@ GETITEM = "operator.getitem"
 DELEGATE = "higher_order.executorch_call_delegate"
 ALLOC = "memory.alloc"
 """Makes a kernel's scratch buffer."""
+BUILT_IN = frozenset(
+    {"aten", "prims", "quantized_decomposed", "torchao", "torchvision", "higher_order", "hetq"}
+    | {"operator", "math", "torch", "builtins", "memory", "edge"}
+)
+"""What an operator's name begins with, unless it is from a library of the user's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,8 +115,13 @@ class Step:
 
     @cached_property
     def base(self) -> str:
-        """The operator's bare name: `add` for `edge.aten.add.Tensor`."""
+        """The operator's bare name: `add` for `edge.aten.add.Tensor`.
+
+        A custom one keeps its namespace, as `mine.softmax` need be nothing like ATen's.
+        """
         parts = self.op.removeprefix("edge.").split(".")
+        if self.op.partition(".")[0] not in BUILT_IN:
+            return ".".join(parts[:2])
         return parts[1] if len(parts) > 1 else parts[0]
 
     def find(self, kind: type) -> Iterator[Any]:
@@ -149,6 +159,13 @@ class Program:
     def returned(self) -> tuple[str, ...]:
         """The names among the outputs."""
         return tuple(dict.fromkeys(out.name for out in self.outputs if isinstance(out, Ref)))
+
+    def operators(self) -> Iterator[str]:
+        """Of each step, and of those in the bodies of control flow."""
+        for step in self.steps:
+            yield step.op
+            for body in step.find(Program):
+                yield from body.operators()
 
     def extract(self, names: Collection[str]) -> Program:
         """These steps alone. They return whatever the rest of the program reads from them."""

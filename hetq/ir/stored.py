@@ -14,6 +14,7 @@ from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Program, Ref, Weight
 from hetq.ir.tensors import Contents
 from hetq.jobs.blobs import Blob
+from hetq.jobs.operators import Library, named
 from hetq.jobs.worker import checkpoint
 
 Sample = tuple[torch.Tensor | int | float | bool | str | None, ...]
@@ -24,12 +25,15 @@ Sample = tuple[torch.Tensor | int | float | bool | str | None, ...]
 class StoredModel:
     blob: Blob
     macs: int
+    libraries: tuple[Library, ...]
+    """Those of its custom operators, which a worker loads as the job arrives."""
 
     @staticmethod
     def write(model: FloatModel, contents: Contents) -> "StoredModel":
         keys = [weight.key for weight in (*model.state.values(), *_weights_of(model.program))]
         work = sum(macs(model.program, step) for step in model.program.steps)
-        return StoredModel(Blob.write([model, {key: contents[key] for key in keys}]), work)
+        blob = Blob.write([model, {key: contents[key] for key in keys}])
+        return StoredModel(blob, work, named() if model.custom else ())
 
     @property
     def model(self) -> FloatModel:

@@ -58,6 +58,6 @@ def trimmed(one: Lowered, handoff: Handoff) -> Lowered:
 
 
 def _alike(before: Lowered, after: Lowered | None) -> bool:
-    if after is None or after.kernelless:
+    if after is None or after.kernelless != before.kernelless:
         return False
     return list(after.delegates.values()) == list(before.delegates.values())

@@ -16,6 +16,7 @@ from hetq.inputs.metrics import Metric
 from hetq.inputs.values import Model
 from hetq.ir import ops
 from hetq.ir.float_model import FloatModel, SourceModel
+from hetq.jobs import operators
 from hetq.jobs.cache import Cache, cache_folder
 from hetq.jobs.pool import shared_workers
 from hetq.jobs.scheduler import Scheduler
@@ -73,7 +74,7 @@ class ModelWithData:
     @property
     def sources(self) -> tuple[Path, ...]:
         read = (self._subject.model, self._subject.metric, self.data, self.eval_data)
-        return tuple(path for each in read if each for path in each.sources)
+        return *(path for each in read if each for path in each.sources), *operators.files()
 
     @property
     def calibration(self) -> Evaluation:

@@ -103,6 +103,8 @@ class Segmented(Interpreter):
         }
 
     def _split(self, program: Program) -> list[tuple[Program, Run]]:
+        from hetq.upstream.runtime import lacking_kernels
+
         def call_of(step: Step) -> str | None:
             source = program.by_name.get(step.reads[0]) if step.op == GETITEM else step
             return source.name if source and source.op == DELEGATE else None
@@ -111,11 +113,16 @@ class Segmented(Interpreter):
         for step in program.steps:
             results[call_of(step)].append(step.name)
         heads = (step for step in program.steps if step.op == DELEGATE or not call_of(step))
+        custom = lacking_kernels(program)
         segments = [
-            program.extract(results[call] if call else [step.name for step in steps])
-            for call, steps in groupby(heads, key=call_of)
+            (program.extract(results[call] if call else [step.name for step in steps]), eager)
+            for (call, eager), steps in groupby(heads, lambda s: (call_of(s), s.name in custom))
         ]
-        return [(segment, self._runner(segment)) for segment in segments if segment.outputs]
+        return [
+            (segment, in_torch(segment, self.contents) if eager else self._runner(segment))
+            for segment, eager in segments
+            if segment.outputs
+        ]
 
     def _runner(self, segment: Program) -> Run:
         if adapter := self._adapters.get(segment.steps[0].name):

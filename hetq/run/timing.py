@@ -98,6 +98,8 @@ class TimeOnHost(Job):
 
     def _pieces(self, contents: Contents) -> Iterator[tuple[Program, list[Any], list[str]]]:
         """Each part without the delegates that cannot run here, its inputs and its steps' names."""
+        from hetq.upstream.runtime import lacking_kernels
+
         model = self.stored.model
         edges = [part.lowered.edge for part in self.parts]
         names = sorted({n.removesuffix(integer_name("")) for edge in edges for n in edge.inputs})
@@ -109,7 +111,7 @@ class TimeOnHost(Job):
             here = runner_of(part.region.adapter).whole
             away = {step.name for step in edge.steps if step.op == DELEGATE and not here}
             away |= {s.name for s in edge.steps if s.op == GETITEM and s.reads[0] in away}
-            piece = edge.extract(edge.by_name.keys() - away)
+            piece = edge.extract(edge.by_name.keys() - away - lacking_kernels(edge))
             needed = edge.returning(map(Ref, piece.inputs))
             given = [known[name] for name in edge.inputs]
             values = Interpreter(contents).run(needed, given)

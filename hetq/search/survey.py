@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from hetq.backends import registry
 from hetq.compile.engine import Engine
+from hetq.ir import ops
 from hetq.jobs.job import Work, key_of
-from hetq.partition.answers import Region
+from hetq.partition.answers import Lowered, Region
 from hetq.partition.probes import structure
 from hetq.partition.settle import Part
 from hetq.plan import Plan
@@ -49,6 +50,9 @@ def lower_each(
         returned = [step.name in ends.returned for step in ends.steps]
         return key_of(structure(engine.model, units), guarded, returned, target)
 
+    def unloadable(one: Lowered) -> bool:
+        return not engine.model.custom.issuperset(map(ops.namespace, one.kernelless.values()))
+
     def lower(units: Units, target: str) -> Lowering | None:
         # Each has its own work, or it would end the others' interest in their jobs.
         own = Work(work.current)
@@ -58,7 +62,7 @@ def lower_each(
             engine.jobs.release(own)
         parts = partition.parts
         lowered = (part.answer.lowered for part in parts)
-        if partition.stranded or any(one is None or one.kernelless for one in lowered):
+        if partition.stranded or any(one is None or unloadable(one) for one in lowered):
             return None
         left = any(p.answer.verdicts.rejected or p.answer.verdicts.partly for p in parts)
         return Lowering(units, target, parts, left or bool(partition.moves))

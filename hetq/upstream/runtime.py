@@ -10,6 +10,7 @@ from executorch.runtime import Runtime
 import executorch.kernels.quantized  # noqa: F401  # isort: skip
 
 from hetq.ir import ops
+from hetq.ir.program import GETITEM, Program
 
 
 @cache
@@ -27,6 +28,16 @@ def has_kernel(op: str) -> bool:
     except RuntimeError:
         return False
     return f"{schema.name}.{schema.overload_name}" in Runtime.get().operator_registry.operator_names
+
+
+def lacking_kernels(program: Program) -> set[str]:
+    """The steps that call a custom operator which this runtime lacks, or take its result apart."""
+    names = set[str]()
+    for step in program.steps:
+        unpacks = step.op == GETITEM and step.reads[0] in names
+        if unpacks or not all(map(has_kernel, Program({}, (step,), ()).operators())):
+            names.add(step.name)
+    return names
 
 
 def load(pte: bytes) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -24,5 +24,19 @@ def schema_of(target: Any) -> Any:
     return getattr(aten_op(target), "_schema", None)
 
 
+def missing_out_variant(target: Any) -> tuple[str, str] | None:
+    """Its name and its schema, if no overload of the operator writes to `out` arguments."""
+    from torchgen.model import FunctionSchema
+    from torchgen.native_function_generation import functional_to_out_signature
+
+    packet = target.overloadpacket
+    schemas = (getattr(packet, name)._schema for name in packet.overloads())
+    if any(argument.is_out for schema in schemas for argument in schema.arguments):
+        return None
+    functional = FunctionSchema.parse(str(target._schema).partition("::")[2])
+    name, bracket, rest = str(functional_to_out_signature(functional)).partition("(")
+    return f"{target.namespace}::{name}", bracket + rest
+
+
 def edge_ops() -> Any:
     return import_module("executorch.exir.dialects._ops").ops.edge

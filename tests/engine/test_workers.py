@@ -25,7 +25,7 @@ def test_a_worker_that_is_killed_for_memory_says_so_and_is_replaced():
 
 
 @pytest.mark.extras
-def test_a_custom_operator_is_named():
+def test_a_custom_operator_without_its_library_is_named():
     @torch.library.custom_op("mine::twice", mutates_args=())
     def twice(x: torch.Tensor) -> torch.Tensor:
         return x * 2
@@ -33,7 +33,7 @@ def test_a_custom_operator_is_named():
     twice.register_fake(torch.empty_like)
     with (
         hetq.open((Net(lambda m, x: twice(x)), (torch.randn(2),)), plan=plan()) as project,
-        pytest.raises(hetq.HetqError, match=r"mine\.twice\.default is a custom operator"),
+        pytest.raises(hetq.HetqError, match=r"mine\.twice\.default is a custom .* --operators"),
     ):
         project.lower()
 

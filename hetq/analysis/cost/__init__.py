@@ -108,6 +108,8 @@ def unknowns(spans: Iterable[Span]) -> Iterator[str]:
     )
     for target in dict.fromkeys(span.target for span in delegates):
         yield f"The cost of {target} is unknown. Give it a speed in the plan, or load an ETDump."
+    if any(span.kind == "portable" and not span.host for span in missing):
+        yield "This host has no kernel for a custom operator, so its time is in no total here."
     if any(span.kind == "transfer" for span in missing):
         yield (
             "The plan does not say what a transfer to or from an NPU costs. Give device.transfers: "

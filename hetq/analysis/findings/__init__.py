@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from hetq.analysis.findings import (
+    custom,
     cuts,
     deployability,
     devices,
@@ -25,6 +26,7 @@ _FINDERS = (
     fallbacks.partly_delegated,
     fallbacks.safeguards,
     leftovers.missing_kernels,
+    custom.without_kernels,
     leftovers.quantized_on_portable,
     leftovers.dangling_qdq,
     cuts.fused_patterns,

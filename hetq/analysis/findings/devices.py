@@ -69,10 +69,14 @@ def _lacking_kernels(now: PlacedModel, profile: Profile, needs: Needs) -> Iterat
         nodes = tuple(dict.fromkeys(name for name in origins if name in now.graph.nodes if name))
         message = (
             f"{naming(now.graph, nodes) if nodes else 'The program'} needs {operator} from the "
-            f"{library} kernels, which {profile.title} does not have. Place the op on a target "
-            "that takes it, or write it with other ops."
+            f"{library} kernels, which {profile.title} does not have."
         )
-        yield Finding("error", NOT_ON_DEVICE, nodes, message)
+        if library in now.model.custom:
+            advice = f"Link your kernel into its runtime, and list {library} in its profile."
+            yield Finding("warning", NOT_ON_DEVICE, nodes, f"{message} {advice}")
+        else:
+            advice = "Place the op on a target that takes it, or write it with other ops."
+            yield Finding("error", NOT_ON_DEVICE, nodes, f"{message} {advice}")
 
 
 def _lacking_room(profile: Profile, needs: Needs) -> Iterator[Finding]:

@@ -15,7 +15,8 @@ def missing_kernels(now: PlacedModel) -> Iterator[Finding]:
     groups: dict[str, list[str]] = defaultdict(list)
     for part in now.partition.parts:
         for name, op in part.answer.lowered.kernelless.items() if part.answer.lowered else ():
-            groups[op.removeprefix("edge.")].append(name)
+            if ops.namespace(op) not in now.model.custom:
+                groups[op.removeprefix("edge.")].append(name)
     for op, nodes in groups.items():
         yield Finding(
             "error",

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from hetq.analysis import fitting, fixes
+from hetq.analysis.findings.custom import run_in_torch
 from hetq.analysis.needs import needs_of, used_adapters
 from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify.by_command import OnDevice
@@ -28,7 +29,7 @@ from hetq.results.needs import Needs
 from hetq.results.result import Finding, NodeError
 from hetq.results.wording import naming
 from hetq.run.command import Command, CommandFailed
-from hetq.run.runners import runner_of, weakest
+from hetq.run.runners import RUNNERS, runner_of, weakest
 from hetq.run.segments import half_arithmetic
 
 _REFERENCE_MACS = 4e9
@@ -59,7 +60,7 @@ class Verifier:
         self._engine, self._data, self._work = engine, data, work
         self._now, self._linked = now, linked
         self._adapters = [linked.partition.parts[call[0]].region.adapter for call in linked.calls]
-        self._runner = weakest(self._adapters)
+        self._runner = RUNNERS[None] if run_in_torch(now) else weakest(self._adapters)
         profile = registry.profile_of(now.plan)
         by_unit = {
             u: a for a, call in zip(self._adapters, linked.calls, strict=True) for u in call[2]

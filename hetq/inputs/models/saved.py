@@ -14,9 +14,10 @@ from hetq.inputs.pt2.archive import Pt2, collector_paused
 from hetq.inputs.pt2.files import open_pt2
 from hetq.inputs.tensor_files import load_tensors, read_members
 from hetq.inputs.values import Model
+from hetq.jobs.operators import ADVICE
 from hetq.upstream.pt2.pickled import read_parts
 from hetq.upstream.pt2.program import read_program, read_tensor
-from hetq.upstream.pt2.trust import NeedsCode, pickled_object
+from hetq.upstream.pt2.trust import NeedsCode, UnknownOperator, pickled_object
 from hetq.upstream.torch_names import pytree
 
 
@@ -33,6 +34,8 @@ def _program(pt2: Pt2) -> ExportedProgram:
     try:
         with collector_paused():
             return read_program(pt2.program(), _tensors(pt2, "weights"), _tensors(pt2, "constants"))
+    except UnknownOperator as error:
+        raise InputError(f"{pt2.path.name} holds {error}. Is it a custom one? {ADVICE}") from None
     except NeedsCode as error:
         raise InputError(
             f"{pt2.path.name} holds {error}. hetq runs no code from a file. If you trust this "

@@ -23,12 +23,12 @@ _CONTAINERS = {
 def find_operator(saved: str) -> Any:
     """The operator that a file calls `saved`."""
     library, op, *overload = operator_name(saved).split(".")
-    if library == "higher_order":
+    if library == "higher_order" and not overload:
         importlib.import_module("torch._higher_order_ops.wrap")
         return getattr(torch.ops.higher_order, op)
-    if library not in LIBRARIES:
+    if not overload:
         return getattr(importlib.import_module(library), op)
-    importlib.import_module(LIBRARIES[library])
+    importlib.import_module(LIBRARIES.get(library, "torch"))
     found = getattr(getattr(getattr(torch.ops, library), op, None), overload[0], None)
     # `aten` also holds TorchScript's built-ins, such as `save`, which the dispatcher does not know.
     if (

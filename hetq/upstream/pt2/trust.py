@@ -8,9 +8,15 @@ import keyword
 from functools import cache
 from typing import Any
 
+from hetq.jobs.operators import defines
+
 
 class NeedsCode(Exception):
     """The file holds something that could run code. The message is a noun phrase for it."""
+
+
+class UnknownOperator(NeedsCode):
+    """One that is neither torch's nor of a library that the user has named."""
 
 
 _ARITHMETIC = "getitem add sub mul truediv floordiv mod pow neg pos abs lshift rshift"
@@ -57,18 +63,18 @@ def operator_name(saved: str) -> str:
     match saved.split("."):
         case ["torch", "ops", "higher_order", op] if op in _CONTROL_FLOW:
             return f"higher_order.{op}"
-        case ["torch", "ops", library, op, overload] if library in LIBRARIES:
-            return f"{library}.{op}.{overload}"
+        case ["torch", "ops", space, op, overload] if space in LIBRARIES or defines(space, op):
+            return f"{space}.{op}.{overload}"
     raise unknown_operator(saved)
 
 
 @cache
 def is_tensor_operator(saved: str) -> bool:
-    return operator_name(saved).partition(".")[0] in LIBRARIES
+    return operator_name(saved).count(".") == 2
 
 
 def unknown_operator(saved: str) -> NeedsCode:
-    return NeedsCode(f"a call of {saved!r}, which is not one of torch's tensor operators")
+    return UnknownOperator(f"a call of {saved!r}, which is not one of torch's tensor operators")
 
 
 def pickled_object(name: str) -> NeedsCode:

@@ -1,4 +1,4 @@
-"""The Python files of an adapter: running one that a user named, and finding those it uses."""
+"""The user's Python files: running one that they named, and finding those that it uses."""
 
 import ast
 import importlib.util
