@@ -3,6 +3,7 @@
 import json
 from xml.etree import ElementTree
 
+import pytest
 from playwright.sync_api import expect
 
 
@@ -116,6 +117,20 @@ def test_the_inspector_gives_qparams_charts_and_reasons(app):
     expect(histogram.locator(".shapelayer path")).to_have_count(2)
     app.click("layer_norm")
     expect(app.dock.get_by_role("note")).to_contain_text("XNNPACK")
+
+
+@pytest.mark.extras
+def test_the_inspector_gives_the_blocks_of_a_layer_that_is_quantized_already(app, tmp_path):
+    import torch
+    from torchao.quantization import Int8DynamicActivationIntxWeightConfig, PerGroup, quantize_
+
+    net = torch.nn.Linear(64, 8).eval()
+    quantize_(net, Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(32)))
+    torch.export.save(torch.export.export(net, (torch.randn(1, 64),)), tmp_path / "blocks.pt2")
+    app.opened(lambda: app.open(model=tmp_path / "blocks.pt2", data="", plan="", eval_data=""))
+    app.verified()
+    app.click("linear")
+    expect(app.dock).to_contain_text("4 bits · 16 scales in blocks of 1×32")
 
 
 def test_the_summary_and_its_table_are_linked_to_the_canvas(app):

@@ -59,7 +59,7 @@ def _tensors(pt2: Pt2, kind: str) -> dict[str, Tensor]:
     records = read_members(pt2.path, pt2.archive, (member for _, member in entries.values()))
     storages: dict[Any, Tensor] = {}
     subclasses: dict[str, dict[str, Tensor]] = {}
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, (entry, member) in entries.items():
         if not records[member] and {"as_int": 0} not in entry["tensor_meta"]["sizes"]:
             raise InputError(

@@ -43,7 +43,7 @@ def with_plain_weights(program: ExportedProgram) -> ExportedProgram:
 
 
 def _taken_apart(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    plain = {}
+    plain: dict[str, Any] = {}
     for path, tensor in tensors.items():
         if is_tensor_subclass(tensor):
             names, _ = tensor.__tensor_flatten__()
