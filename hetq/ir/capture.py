@@ -1,5 +1,6 @@
 """FX graphs to programs."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from operator import attrgetter
@@ -9,6 +10,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from hetq.graph.model import MOST_BLOCKS
 from hetq.ir import ops
 from hetq.ir.origin import origins
 from hetq.ir.program import Program, Ref, Spec, Step, Symbol, Weight
@@ -117,12 +119,7 @@ class Capture:
             custom=map_leaves(node.meta.get("custom"), (), repr),
             parameters=ops.parameters_of(node.target),
         )
-        if step.base in ops.QDQ:
-            return replace(step, qparams=qparams_of(step, self._elements))
-        return step
-
-    def _elements(self, weight: Weight) -> Any:
-        return self._contents[weight.key].flatten().tolist()
+        return with_qparams(step, self._contents)
 
     def _of_qdq(self, node: fx.Node) -> Spec | None:
         """Converting adds q/dq nodes without values."""
@@ -153,6 +150,19 @@ class Capture:
                     self._ranges[symbol] = node.shape_env.var_to_range[symbol]
             return int(expr) if expr.is_Integer else expr
         return value
+
+
+def with_qparams(step: Step, contents: Contents) -> Step:
+    """Those of a q/dq step, from its arguments."""
+    if step.base not in ops.QDQ:
+        return step
+
+    def elements(weight: Weight) -> list[Any]:
+        # A large model has tens of millions of blocks, which as Python's floats outweigh it.
+        flat, blocks = contents[weight.key].flatten(), math.prod(weight.spec.shape[1:]) > 1
+        return flat[:: -(-len(flat) // MOST_BLOCKS) if blocks else 1].tolist()
+
+    return replace(step, qparams=qparams_of(step, elements))
 
 
 def _channels_last(tensor: torch.Tensor) -> bool:

@@ -30,7 +30,7 @@ def turned_down(now: PlacedModel) -> Iterator[Finding]:
     for unit in dict.fromkeys([*now.partition.moves, *rejected]):
         for move in now.journey(unit):
             why = move.rejection
-            if not why.follows:
+            if not why.follows and why.cause != "fused":
                 groups[move.target, why.cause, why.reason, now.actual(unit)].append((unit, why))
     for (target, cause, reason, actual), members in sorted(
         groups.items(), key=lambda g: -len(g[1])
@@ -93,5 +93,7 @@ def safeguards(now: PlacedModel) -> Iterator[Finding]:
             groups["fault-avoided", what].append(name)
         for name, what in part.answer.lowered.rewrites.items() if part.answer.lowered else ():
             groups["rewritten", what].append(name)
+        for what, names in part.answer.lowered.recoveries.items() if part.answer.lowered else ():
+            groups["recovered", what] += names
     for (kind, what), nodes in groups.items():
         yield Finding("info", kind, tuple(nodes), f"{naming(now.graph, nodes)}: {what}.")

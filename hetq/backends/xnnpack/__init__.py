@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
 from hetq.backends import Backend, Call, Log, Scheme, StaticOptions, integer_scheme
+from hetq.backends.contract.compiled import DelegateCode, Stencil
 from hetq.backends.contract.deploying import Deploying
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 class XnnpackOptions(StaticOptions):
     group_size: int = Field(32, gt=0, multiple_of=32)
     """How many weights share a scale in the int4-grouped scheme."""
+    embedding_bits: Literal[4, 8] = 8
+    """Of a large embedding's table, in the schemes with integer weights."""
 
 
 class Xnnpack(Backend, Deploying):
@@ -56,7 +59,7 @@ class Xnnpack(Backend, Deploying):
 
     @property
     def numerics(self) -> Scheme:
-        scheme = super().numerics
+        scheme = replace(super().numerics, embedding_bits=self.options.embedding_bits)
         return replace(scheme, block_size=scheme.block_size and self.options.group_size)
 
     def quantizer(self) -> Any:
@@ -86,6 +89,11 @@ class Xnnpack(Backend, Deploying):
 
     def partitioner(self) -> Any:
         return self.recipe().make()
+
+    def stencil(self, code: DelegateCode, weights: Mapping[str, Any]) -> Stencil | None:
+        from hetq.backends.xnnpack.stencil import stencil
+
+        return stencil(code, weights)
 
     def recipe(self) -> Call:
         return Call("executorch.backends.xnnpack.partition.xnnpack_partitioner:XnnpackPartitioner")
