@@ -1,7 +1,7 @@
 """Running an Edge program's compiled bytes, and checking each delegate. This runs in a worker."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -118,19 +118,16 @@ class Segmented(Interpreter):
         heads = (step for step in program.steps if step.op == DELEGATE or not call_of(step))
         custom = lacking_kernels(program)
         segments = [
-            (program.extract(results[call] if call else [step.name for step in steps]), eager)
-            for (call, eager), steps in groupby(heads, lambda s: (call_of(s), s.name in custom))
+            program.extract(results[call] if call else [step.name for step in steps])
+            for (call, _), steps in groupby(heads, lambda s: (call_of(s), s.name in custom))
         ]
-        return [
-            (segment, in_torch(segment, self.contents) if eager else self._runner(segment))
-            for segment, eager in segments
-            if segment.outputs
-        ]
+        return [(segment, self._runner(segment, custom)) for segment in segments if segment.outputs]
 
-    def _runner(self, segment: Program) -> Run:
+    def _runner(self, segment: Program, custom: Collection[str]) -> Run:
         if adapter := self._adapters.get(segment.steps[0].name):
             return runner_of(adapter).load(segment, self.contents, adapter)
-        if self._portable_too and not any(step.base == ATTENTION for step in segment.steps):
+        eager = any(step.base == ATTENTION or step.name in custom for step in segment.steps)
+        if self._portable_too and not eager:
             return on_runtime(segment, self.contents)
         return partial(super().run, segment)  # so that attention keeps its caches
 
