@@ -70,7 +70,7 @@ def _table(step: Step, lookup: Step, contents: Contents) -> Step:
         contents.add(contents[each.key].detach().reshape(rows, -1).float(), each.name)
         for each in (scales, zeros)
     )
-    grid, kind = (scales, zeros if any(step.qparams.zero_points) else None), "byte"
+    grid, kind = (scales, zeros if contents[zeros.key].any() else None), "byte"
     limits = step.qparams.qmin, step.qparams.qmax
     if limits == (-8, 7) and width % 2 == 0:
         nibbles = (contents[codes.key].detach() + 8).to(torch.uint8)

@@ -34,7 +34,7 @@ def qparams_csv(result: Result) -> str:
                         if grid.zero_points
                         else None
                     )
-                    place = grid.axis, None if grid.axis is None and not block else channel
+                    place = grid.axis, None if grid.axis is None else channel
                     yield *start, grid.qmin, grid.qmax, *place, scale, zero, block
 
     header = ("node", "module", "target", "role", "tensor", "dtype", "qmin", "qmax")

@@ -14,7 +14,6 @@ from hetq.ui.canvas.colours import GREY, PALETTE
 
 _GRID = "rgba(138,143,152,0.2)"
 _ROW = 22
-_MOST_SCALES = 4096
 DOWNWARDS: dict[str, Any] = {"autorange": "reversed", "showgrid": False}
 LIMIT = {"type": "line", "line": {"color": PALETTE[5], "width": 1.5, "dash": "dot"}}
 """The shape that marks where a range ends, or a floor."""
@@ -54,15 +53,12 @@ def histogram(floats: Histogram, clip: QParams | None, quantized: Histogram | No
 
 @lru_cache(maxsize=16)
 def channel_scales(qparams: QParams) -> str:
-    """Of very many scales, each point is the largest of a run."""
-    scales, run = qparams.scales, -(-len(qparams.scales) // _MOST_SCALES)
     line = go.Scatter(
-        y=[max(scales[start : start + run]) for start in range(0, len(scales), run)],
-        dx=run,
+        y=qparams.scales,
         fill="tozeroy",
         line={"color": PALETTE[0], "width": 1, "shape": "hvh"},
         mode="lines",
-        hovertemplate=("block" if qparams.block else "channel") + " %{x}: %{y:.3g}<extra></extra>",
+        hovertemplate=("" if qparams.block else "channel %{x}: ") + "%{y:.3g}<extra></extra>",
     )
     return figure([line], 96, yaxis={"nticks": 3, "exponentformat": "e"})
 
