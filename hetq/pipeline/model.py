@@ -20,6 +20,7 @@ from hetq.ir import ops
 from hetq.ir.float_model import FloatModel, SourceModel
 from hetq.ir.methods import SourceMethods, graph_apart
 from hetq.ir.stored import Sample
+from hetq.jobs import operators
 from hetq.jobs.cache import Cache, cache_folder
 from hetq.jobs.pool import shared_workers
 from hetq.jobs.scheduler import Scheduler
@@ -90,7 +91,7 @@ class ModelWithData:
     @property
     def sources(self) -> tuple[Path, ...]:
         read = (self._subject.model, self._subject.metric, self.data, self.eval_data)
-        return tuple(path for each in read if each for path in each.sources)
+        return *(path for each in read if each for path in each.sources), *operators.files()
 
     @property
     def calibration(self) -> Evaluation:
