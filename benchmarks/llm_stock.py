@@ -1,10 +1,11 @@
 """ExecuTorch's own `export_llm` on a Llama checkpoint: `llm_stock.py NAME FOLDER`.
 
-It writes FOLDER/stock.pte, and prints the seconds that `export_llm` took. Converting the
-checkpoint to its format is not counted.
+It writes FOLDER/stock.pte, and in FOLDER/stock.seconds the time that `export_llm` took.
+Converting the checkpoint to its format is not counted.
 """
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -56,7 +57,7 @@ def convert(name: str, folder: Path) -> dict:
     return {"get_bos_id": config.bos_token_id, "get_eos_ids": [config.eos_token_id]}
 
 
-def export(name: str, folder: Path) -> float:
+def export(name: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     metadata = convert(name, folder)
     settings = {
@@ -77,11 +78,14 @@ def export(name: str, folder: Path) -> float:
     }
     (config := folder / "config.yaml").write_text(json.dumps(settings))
     command = [sys.executable, "-m", "executorch.extension.llm.export.export_llm", "--config"]
-    start = time.perf_counter()
+    start, before = time.perf_counter(), os.times()
     with (folder / "stock.log").open("w") as log:
         subprocess.run([*command, str(config)], check=True, cwd=folder, stdout=log, stderr=log)
-    return time.perf_counter() - start
+    (folder / "weights.pth").unlink()
+    # It works on one core, so on a busy machine its CPU time is the fairer to it.
+    seconds = min(time.perf_counter() - start, sum(os.times()[2:4]) - sum(before[2:4]))
+    (folder / "stock.seconds").write_text(f"{seconds:.1f}")
 
 
 if __name__ == "__main__":
-    print(export(sys.argv[1], Path(sys.argv[2]).resolve()))
+    export(sys.argv[1], Path(sys.argv[2]).resolve())
