@@ -3,7 +3,7 @@
     uv run python benchmarks/programs.py [NAME ...] [--keep FOLDER] [--profile]
 
 Both calibrate on 8 samples and are judged on 4 others. They run in turns on one thread, and each
-time is the least CPU time of 15 calls. Prints a Markdown table.
+time is the least CPU time of 15 calls, or of as many as fit in 4 seconds. Prints a Markdown table.
 """
 
 import argparse
@@ -24,8 +24,8 @@ from hetq.upstream.etdump import use_one_thread
 from hetq.upstream.runtime import load
 
 PLAN = {"targets": {"cpu": {"backend": "xnnpack"}}, "default": "cpu"}
-TUNED_ON = ["resnet18", "vit", "distilbert", "whisper_encoder", "dinov2"]
-UNSEEN = ["resnet50", "minilm", "wav2vec2"]
+TUNED_ON = ["resnet18", "vit", "distilbert", "whisper_encoder", "dinov2", "t5_encoder"]
+UNSEEN = ["resnet50", "minilm", "wav2vec2", "deit_tiny", "mobilenet_small", "mpnet"]
 Run = Callable[[Sequence[Any]], Sequence[Any]]
 
 
@@ -42,7 +42,10 @@ def seconds(runs: Sequence[Run], sample: Any) -> list[float]:
         run(sample)
         return time.thread_time() - start
 
-    return [min(times) for times in zip(*([once(r) for r in runs] for _ in range(15)), strict=True)]
+    rounds: list[list[float]] = []
+    while len(rounds) < 15 or sum(map(sum, rounds)) < 4:
+        rounds.append(list(map(once, runs)))
+    return list(map(min, zip(*rounds, strict=True)))
 
 
 def profile(project: hetq.Project) -> None:
@@ -71,7 +74,7 @@ def row(name: str, folder: Path, profiled: bool) -> str:
         name,
         f"{1e3 * theirs:.1f} → {1e3 * ours:.1f} ms",
         f"{theirs / ours:.2f}x",
-        " → ".join(f"{len(pte) / 1e6:.1f}" for pte in ptes) + " MB",
+        " → ".join(f"{len(pte) / 1e6:.2f}" for pte in ptes) + " MB",
         " → ".join(f"{sqnr(run, module, unseen):.1f}" for run in runs) + " dB",
     )
     return f"| {' | '.join(cells)} |"

@@ -15,12 +15,13 @@ import torch
 import xxhash
 from torch import Tensor, fx
 
-from hetq.backends import Backend
+from hetq.calibrate.observers import pin
+from hetq.compile.recovery.channels import INPUT_DIVISORS
 from hetq.compile.recovery.grids import Grid, compensated
-from hetq.compile.recovery.rows import LayerRows, weight_of
+from hetq.compile.recovery.rows import LayerRows
 from hetq.ir import ops
 from hetq.ir.origin import origins
-from hetq.ir.program import Program, Weight
+from hetq.ir.program import Program, Weight, layer_weight
 from hetq.ir.tensors import Contents
 from hetq.jobs.blobs import raw
 from hetq.jobs.job import key_of
@@ -33,31 +34,27 @@ _Site = tuple[Tensor, Grid, Callable[[Tensor, Grid], None]]
 """A weight as a matrix, its grid, and a function that puts other integers in the graph."""
 
 
-def compensates(backend: Backend, bits: int) -> bool:
-    """Whether a weight of so many bits is to be compensated."""
-    chosen = getattr(backend.options, "rounding", None)
-    return chosen == "compensated" if chosen else bits <= 4
-
-
 @torch.no_grad()
 def compensate(
-    prepared: fx.GraphModule, region: Program, contents: Contents, backend: Backend, rows: LayerRows
+    prepared: fx.GraphModule, region: Program, contents: Contents, rows: LayerRows
 ) -> Iterator[str]:
     """To be called once the observers are filled. Yields the ops where it helped."""
-    weights = {step.origin: weight for step in region.steps if (weight := weight_of(step))}
+    weights = {step.origin: weight for step in region.steps if (weight := layer_weight(step))}
     moments = _Moments(rows)
     for node, origin in origins(prepared.graph).items():
         layer = origin in weights and ops.family_of(node.target) in ("linear", "conv1d", "conv2d")
         if not layer or not (site := _site(prepared, node.args[1], contents[weights[origin].key])):
             continue
         matrix, grid, put = site
-        if not compensates(backend, int((grid.high - grid.low).max()).bit_length()):
-            continue
         checkpoint()
-        hashes = (xxhash.xxh3_128_hexdigest(raw(t)) for t in (matrix, grid.scales, grid.low))
+        divisors = node.meta.get(INPUT_DIVISORS, torch.ones(1))
+        given = matrix, divisors, grid.scales, grid.low, grid.high
+        hashes = (xxhash.xxh3_128_hexdigest(raw(tensor)) for tensor in given)
         key = key_of(rows.key(weights[origin]), *hashes, grid.least)
         if (found := rows.cache.get(key)) is None:
-            rows.cache.put(key, found := _better(matrix, grid, moments, weights[origin]))
+            seen, unseen = moments(weights[origin], matrix.shape[1])
+            found = _better(matrix, grid, seen / divisors.outer(divisors), unseen / divisors)
+            rows.cache.put(key, found)
         if found:
             put(*found)
             yield origin or ""
@@ -93,8 +90,7 @@ def _observed(observer: Any, weight: Tensor) -> _Site | None:
 
     def put(integers: Tensor, grid: Grid) -> None:
         weight.copy_(grid.values(integers).view_as(weight))
-        chosen = grid.scales.flatten().to(scales) if each else scales
-        observer.calculate_qparams = lambda: (chosen, zeros)
+        pin(observer, grid.scales.flatten().to(scales) if each else scales, zeros)
 
     least = float(observer.eps) if each else None
     grid = Grid(scale.clone(), observer.quant_min - zero, observer.quant_max - zero, least)
@@ -114,11 +110,11 @@ class _Moments:
                 _tamed(rows.float()).unflatten(1, (-1, width)).transpose(0, 1)
                 for rows in self._rows[weight]
             )
-            moments = seen.mT @ seen / seen.shape[1]
+            moments = seen.mT @ seen / (count := seen.shape[1] or 1)
             power = moments.diagonal(dim1=1, dim2=2)
             variance = (power - seen.mean(1).square()).clamp(min=0)
             # The fewer the rows, the less their correlations are to be trusted.
-            doubt = min(math.sqrt(width / seen.shape[1]) / 2, 2)
+            doubt = min(math.sqrt(width / count) / 2, 2)
             power += doubt * (variance + variance.median(1, True).values) + 1e-4 * power + 1e-20
             self._last = {key: (moments, unseen)}
         return self._last[key]
@@ -130,9 +126,8 @@ def _tamed(rows: Tensor) -> Tensor:
     return rows * (_LOUDEST * norms[norms > 0].median() / norms).nan_to_num(1).clamp(max=1)
 
 
-def _better(matrix: Tensor, grid: Grid, moments: _Moments, weight: Weight) -> tuple[Any, ...]:
+def _better(matrix: Tensor, grid: Grid, seen: Tensor, unseen: Tensor) -> tuple[Any, ...]:
     """Integers and their grid, or nothing if the nearest ones do as well on unseen samples."""
-    seen, unseen = moments(weight, matrix.shape[1])
     try:
         codes, fitted = compensated(matrix, grid, seen)
     except torch.linalg.LinAlgError:  # the inputs are not finite
@@ -142,4 +137,5 @@ def _better(matrix: Tensor, grid: Grid, moments: _Moments, weight: Weight) -> tu
         return torch.linalg.vector_norm(unseen @ (values - matrix).unflatten(0, (len(seen), -1)).mT)
 
     helps = noise(fitted.values(codes)) < noise(grid.values(grid.nearest(matrix)))
-    return (codes.to(torch.int16 if codes.abs().max() > 127 else torch.int8), fitted) * bool(helps)
+    fits = codes.min() >= -128 and codes.max() <= 127
+    return (codes.to(torch.int8 if fits else torch.int32), fitted) if helps else ()
