@@ -11,8 +11,11 @@ if TYPE_CHECKING:
     from hetq.plan import Plan
     from hetq.project import Project, compose, open
     from hetq.results.result import Result
+    from hetq.seen.files import inspect
+    from hetq.watched import watch
 
 __all__ = ["HetqError", "InputError", "Plan", "Project", "Result", "Superseded", "compose", "open"]
+__all__ += ["inspect", "watch"]
 
 # Importing torch takes seconds, which `hetq --help` and a plan's errors must not wait for.
 _LAZY = {
@@ -21,5 +24,7 @@ _LAZY = {
     "Result": "hetq.results.result",
     "compose": "hetq.project",
     "open": "hetq.project",
+    "inspect": "hetq.seen.files",
+    "watch": "hetq.watched",
 }
 __getattr__ = lazy_names(__name__, _LAZY)

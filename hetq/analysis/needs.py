@@ -1,15 +1,21 @@
 """What a linked program needs of a device, and which devices have it."""
 
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from hetq.analysis import fitting
-from hetq.analysis.placed import PlacedModel
 from hetq.backends import devices
 from hetq.backends.devices import Profile
 from hetq.backends.registry import Adapter
 from hetq.link.manifest import Manifest
 from hetq.results.needs import CORE, MEMORIES, Holding, Memory, Needs, Port
+
+# A `.pte` is matched with devices before torch is imported.
+if TYPE_CHECKING:
+    from hetq.analysis.placed import PlacedModel
 
 
 def used_adapters(now: PlacedModel) -> dict[str, Adapter]:
@@ -31,17 +37,22 @@ def needs_of(now: PlacedModel, declared: Manifest, pte_bytes: int) -> Needs:
         *_ports(now, declared),
         devices=(),
     )
-    own = now.plan.device.profile
+    fit = fitting_devices(needs, used_adapters(now), now.plan.device.profile)
+    return replace(needs, devices=fit)
+
+
+def fitting_devices(
+    needs: Needs, adapters: Mapping[str, Adapter], own: str | None = None
+) -> tuple[str, ...]:
+    """Of the known devices, and the user's `own`."""
     profiles = ({own: devices.load_profile(own)} if own else {}) | devices.known()
-    adapters = used_adapters(now)
-    fit = (
+    return tuple(
         name
         for name, profile in profiles.items()
         if not any(fitting.lacks(profile, adapters))
         and not missing_operators(profile, needs)
         and not any(overflows(profile, needs))
     )
-    return replace(needs, devices=tuple(fit))
 
 
 def missing_operators(profile: Profile, needs: Needs) -> dict[str, str]:

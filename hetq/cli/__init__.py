@@ -1,6 +1,6 @@
 """The command line. Nothing here imports torch until a model is opened."""
 
-from hetq.cli import costs, devices, plans  # noqa: F401  (adds its commands)
+from hetq.cli import costs, devices, plans, watching  # noqa: F401  (adds its commands)
 from hetq.cli.commands import main
 
 __all__ = ["main"]

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hetq.backends import registry
-from hetq.cli import show
+from hetq.cli import show, show_seen
 from hetq.errors import HetqError, InputError
 from hetq.files import check_outputs, write_output
 from hetq.inputs.sources import files_of
@@ -35,6 +35,7 @@ app = typer.Typer(
 )
 
 _MODEL_HELP = "A .pt2 file, demo:NAME or file.py:factory."
+_SHOWN_HELP = f"{_MODEL_HELP} Or a .pte or an ETRecord, to look at."
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP, metavar="MODEL")]
 PlanFile = Annotated[Path, typer.Option("--plan", help="The plan, a JSON file.")]
 Data = Annotated[
@@ -66,7 +67,7 @@ BackendFiles = Annotated[
 
 @app.command()
 def ui(
-    model: Annotated[str | None, typer.Argument(help=_MODEL_HELP, metavar="[MODEL]")] = None,
+    model: Annotated[str | None, typer.Argument(help=_SHOWN_HELP, metavar="[MODEL]")] = None,
     data: Data = None,
     plan: Annotated[str | None, typer.Option(help="The plan to start from.")] = None,
     eval_data: EvalData = None,
@@ -166,10 +167,27 @@ def diagnose(
 
 
 @app.command()
-def inspect(model: Model, as_json: Json = False) -> None:
-    """List a model's inputs, modules and ops: the names that a plan uses."""
+def inspect(
+    model: Annotated[str, typer.Argument(help=_SHOWN_HELP, metavar="MODEL")],
+    as_json: Json = False,
+    method: Annotated[str | None, typer.Option(help="Of a program: the one to report.")] = None,
+    etdump: Annotated[Path | None, typer.Option(help="Of a program: a run to time it by.")] = None,
+    etdump_mhz: Annotated[float | None, typer.Option(help="The rate of its ticks.")] = None,
+) -> None:
+    """List a model's inputs, modules and ops, or explain a .pte or an ETRecord."""
     import hetq
+    from hetq.seen.files import is_program
 
+    if is_program(model):
+        seen = hetq.inspect(model)
+        seen = seen.choose(method) if method else seen
+        costs = seen.costs(etdump, etdump_mhz)
+        if as_json:
+            return print_json(seen.to_dict() | {"costs": costs and costs.to_dict()})
+        show_seen.summary(seen)
+        return show_seen.costs(costs) if costs else None
+    if etdump:
+        raise InputError("--etdump goes with a .pte or an ETRecord. For a model, use hetq cost.")
     with hetq.open(model) as project:
         graph = project.graph
     if not as_json:

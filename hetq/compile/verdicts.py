@@ -15,6 +15,7 @@ from hetq.partition.answers import Rejection, Verdicts
 from hetq.trees import leaves
 
 _BOOKKEEPING = ops.QDQ | {"getitem", "choose_qparams", "choose_qparams_affine", "sym_size"}
+_BOOKKEEPING |= {"executorch_call_delegate"}  # what an earlier partitioner of a user's script took
 
 
 def base(node: fx.Node) -> str:

@@ -1,5 +1,6 @@
 """A framework-neutral graph: what the canvas draws and what a plan's rules match."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,6 +46,18 @@ class Tensor:
     dtype: str
     shape: tuple[int | str, ...]
     nbytes: int
+
+    @staticmethod
+    def of(name: str, dtype: str, shape: tuple[int, ...], bits: int) -> "Tensor":
+        """From what a file says, which may be anything."""
+        if len(shape) > 64 or not 0 <= math.prod(shape) < 2**63:
+            raise ValueError("a shape is too large")
+        return Tensor(name, dtype, shape, math.prod(shape) * bits // 8)
+
+    @property
+    def numel(self) -> int:
+        """A dynamic size counts as 1."""
+        return math.prod(size for size in self.shape if isinstance(size, int))
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,11 +4,16 @@ The mark is the innermost entry of `nn_module_stack`: tracing, decomposition and
 passes all copy that key, whereas they rename nodes and some drop `custom`.
 """
 
+from collections.abc import Callable
+from contextvars import ContextVar
+
 from torch import fx
 
 from hetq.ir.program import Step
 
 _KEY = "hetq_origin"
+TRACER: ContextVar[Callable[[fx.Node], str | None] | None] = ContextVar("tracer", default=None)
+"""Takes the place of the marks while a user's script is watched, as its graphs must not change."""
 
 
 def module_stack(step: Step) -> dict[str, tuple[str, str]]:
@@ -23,6 +28,8 @@ def mark(node: fx.Node, origin: str) -> None:
 
 
 def origin_of(node: fx.Node) -> str | None:
+    if tracer := TRACER.get():
+        return tracer(node)
     mark = (node.meta.get("nn_module_stack") or {}).get(_KEY)
     return mark[0] if mark else None
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from hetq.analysis import fixes
 from hetq.analysis.placed import PlacedModel
 from hetq.ir import ops
+from hetq.results import remarks
 from hetq.results.result import Finding, Fix
 from hetq.results.wording import count, naming
 
@@ -15,7 +16,6 @@ _FUSES_INTO = dict.fromkeys(ops.BATCH_NORMS, ops.CONVOLUTIONS) | dict.fromkeys(
 NEEDLESS_CUTS = ("fused-cut", "island")
 """The kinds of finding whose fixes a prediction can judge in full."""
 _ISLAND_OPS = 4
-_MANY_DELEGATES = 3
 
 
 def fused_patterns(now: PlacedModel) -> Iterator[Finding]:
@@ -98,15 +98,9 @@ def split_regions(now: PlacedModel) -> Iterator[Finding]:
         if now.actual(unit) != target or (part and unit in part.answer.verdicts.partly):
             gaps[target].append(unit)
     for target, nodes in gaps.items():
-        if delegates[target] >= _MANY_DELEGATES:
-            kinds = Counter(now.model.operator(unit) for unit in nodes).most_common(4)
-            yield Finding(
-                "warning",
-                "split-region",
-                tuple(nodes),
-                f"{target} is split into {delegates[target]} delegates by ops that it does not "
-                f"take: {', '.join(f'{op} ×{times}' for op, times in kinds)}.",
-            )
+        if delegates[target] >= remarks.MANY_DELEGATES:
+            operators = map(now.model.operator, nodes)
+            yield remarks.split_region(target, delegates[target], tuple(nodes), operators)
 
 
 def mismatched_qparams(now: PlacedModel) -> Iterator[Finding]:

@@ -7,8 +7,8 @@ from hetq.analysis import fixes
 from hetq.analysis.placed import PlacedModel
 from hetq.ir import ops
 from hetq.ir.program import DELEGATE, Program, Step
+from hetq.results import remarks
 from hetq.results.result import Finding
-from hetq.results.wording import count, naming
 
 
 def missing_kernels(now: PlacedModel) -> Iterator[Finding]:
@@ -17,14 +17,7 @@ def missing_kernels(now: PlacedModel) -> Iterator[Finding]:
         for name, op in part.answer.lowered.kernelless.items() if part.answer.lowered else ():
             groups[op.removeprefix("edge.")].append(name)
     for op, nodes in groups.items():
-        yield Finding(
-            "error",
-            "no-kernel",
-            tuple(nodes),
-            f"{naming(now.graph, nodes)} needs {op}, which no target takes and for which "
-            "ExecuTorch has no kernel, so the program would not load. "
-            "Write it with other ops, or place it on a target that has it.",
-        )
+        yield remarks.no_kernel(now.graph, tuple(nodes), op)
 
 
 def _edges(now: PlacedModel) -> Iterator[Program]:
@@ -49,14 +42,8 @@ def quantized_on_portable(now: PlacedModel) -> Iterator[Finding]:
         if _dequantized(edge, step) and any(u.base in ops.QUANTIZE for u in edge.users[step.name])
     }
     if nodes := tuple(name for name in names if name in now.requested):
-        yield Finding(
-            "warning",
-            "quantized-on-portable",
-            nodes,
-            f"{naming(now.graph, nodes)}: quantized, but left on portable kernels, which "
-            "dequantize, compute in float and quantize again. That costs time and gains nothing.",
-            fixes=() if now.model.quantized else tuple(fixes.keep_in_float(now, nodes)),
-        )
+        offers = () if now.model.quantized else fixes.keep_in_float(now, nodes)
+        yield remarks.quantized_on_portable(now.graph, nodes, offers)
 
 
 def dangling_qdq(now: PlacedModel) -> Iterator[Finding]:
@@ -69,11 +56,4 @@ def dangling_qdq(now: PlacedModel) -> Iterator[Finding]:
         if not any(name in edge.inputs for name in step.reads)
     ]
     if nodes := tuple(dict.fromkeys(s.origin or "" for s in steps if s.origin in now.requested)):
-        yield Finding(
-            "warning",
-            "dangling-qdq",
-            nodes,
-            f"{count(len(steps), 'q/dq op')} next to {naming(now.graph, nodes)} went into no "
-            "delegate. They run on portable kernels, so the runtime must link the quantized "
-            "kernel library.",
-        )
+        yield remarks.dangling_qdq(now.graph, nodes, len(steps))

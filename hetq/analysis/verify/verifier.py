@@ -23,6 +23,7 @@ from hetq.link.splice import step_name
 from hetq.partition.answers import Rejection
 from hetq.partition.bisect import narrow
 from hetq.partition.settle import Part
+from hetq.results import remarks
 from hetq.results.accuracy import Accuracy, decibels
 from hetq.results.needs import Needs
 from hetq.results.result import Finding, NodeError
@@ -249,17 +250,8 @@ class Verifier:
             worth_it = found.wrong and narrowed <= 3
             culprits = self._blame(part, units, self._checked) if worth_it else ()
             nodes = culprits or units or part.region.units
-            verb = "miscompiles" if found.wrong else "loses precision in"
-            yield Finding(
-                "error" if found.wrong else "warning",
-                "miscompile" if found.wrong else "imprecise",
-                nodes,
-                f"{part.target} {verb} {naming(self._now.graph, nodes)}: the compiled delegate is "
-                f"{found.db:.1f} dB from a simulation of its own quantization, which rounding "
-                "cannot explain.",
-                fixes=self._escapes(nodes),
-                reproducible=bool(culprits),
-            )
+            told = remarks.miscompile(self._now.graph, nodes, part.target, found.db, found.wrong)
+            yield replace(told, fixes=self._escapes(nodes), reproducible=bool(culprits))
 
     def _escapes(self, nodes: Sequence[str]) -> tuple[Any, ...]:
         now = self._now

@@ -7,6 +7,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,8 +15,10 @@ from executorch.backends.qualcomm.partition import qnn_partitioner
 from torch import fx
 from torch.export import ExportedProgram
 
+from hetq.backends import Log
 from hetq.backends.op_lists import OpListPartitioner, op_name
 from hetq.trees import leaves
+from hetq.upstream.reasons import of_qualcomm
 
 _PLAIN = {
     "No node visitor": "Hexagon has no {op} operator",
@@ -49,15 +52,30 @@ class ExplainingPartitioner(qnn_partitioner.QnnPartitioner):
         supported, said = _overheard(lambda: self.op_support_checker.is_node_supported(None, node))
         if supported:
             return f"{op} would be in a delegate that reads only constants, which Hexagon refuses"
-        types = " and ".join(sorted({str(t.dtype).removeprefix("torch.") for t in _tensors(node)}))
-        for words, plain in _PLAIN.items():
-            if any(words in line for line in said):
-                return plain.format(op=op, types=types)
-        # The partitioner's own lines have a bar before a bare verdict.
-        told = (_NOISE.sub("", line).strip(" .") for line in said if " | " not in line)
-        if cause := next(filter(None, told), None):
-            return f"Hexagon turns down {op}: {re.sub('^has ', 'a tensor has ', cause)}"
-        return f"Hexagon turns down {op} on these {types} tensors, and gives no reason"
+        return _plainly(node, said)
+
+
+def overhearing(log: Log) -> AbstractContextManager[None]:
+    """For Qualcomm's own partitioner, in a script whose output must stay as it is."""
+
+    def heard(node: fx.Node, skipped: bool, said: list[str]) -> None:
+        wish = f"the script tells Hexagon's partitioner to skip {op_name(node)}"
+        log.rejections.append((node, wish if skipped else _plainly(node, said)))
+
+    return of_qualcomm(heard)
+
+
+def _plainly(node: fx.Node, said: list[str]) -> str:
+    op = op_name(node).lstrip("_")
+    types = " and ".join(sorted({str(t.dtype).removeprefix("torch.") for t in _tensors(node)}))
+    for words, plain in _PLAIN.items():
+        if any(words in line for line in said):
+            return plain.format(op=op, types=types)
+    # The partitioner's own lines have a bar before a bare verdict.
+    told = (_NOISE.sub("", line).strip(" .") for line in said if " | " not in line)
+    if cause := next(filter(None, told), None):
+        return f"Hexagon turns down {op}: {re.sub('^has ', 'a tensor has ', cause)}"
+    return f"Hexagon turns down {op} on these {types} tensors, and gives no reason"
 
 
 def _tensors(node: fx.Node) -> list[Any]:

@@ -97,8 +97,16 @@ class Xnnpack(Backend, Deploying):
                 why: Any = record.msg
                 if hasattr(why, "reason"):
                     log.rejections.append((why.node, why.reason))
+                if record.levelno >= heard:  # a watched script logs what it would have
+                    usual.callHandlers(record)
 
         logger = logging.getLogger("executorch.backends.xnnpack.partition")
+        usual, heard = logging.Logger(logger.name), logger.getEffectiveLevel()
+        usual.parent, usual.propagate, usual.handlers = (
+            logger.parent,
+            logger.propagate,
+            logger.handlers,
+        )
         before = logger.level, logger.propagate, logger.handlers
         logger.setLevel(logging.DEBUG)
         logger.propagate, logger.handlers = False, [Listener()]

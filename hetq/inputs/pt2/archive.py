@@ -72,22 +72,30 @@ class Pt2:
         return "model" if "model" in models else models[0]
 
     def _json(self, member: str) -> Json:
-        text = self._text(member)
-        # Counted in the text, because parsing is what would take the time and the memory.
-        check_ops(text.count(b'"target":'), self._name)
-        if text.count(b"{") + text.count(b"[") > MAX_GRAPH_CONTAINERS:
-            raise InputError(
-                f"The graph in {self._name} has over {MAX_GRAPH_CONTAINERS:,} JSON objects and "
-                "lists, which is the limit. Export the model in parts."
-            )
-        parsed: Json = from_json(text)
-        return parsed
+        return limited_json(self.archive, self._root + member, self._name)
 
     def _text(self, member: str) -> bytes:
-        info = self.archive.getinfo(self._root + member)
-        check_bytes(info.file_size, MAX_GRAPH_BYTES, f"The graph in {self._name}")
-        with self.archive.open(info) as stream:
-            return stream.read(info.file_size)
+        return _limited_text(self.archive, self._root + member, self._name)
+
+
+def limited_json(archive: zipfile.ZipFile, member: str, name: str) -> Json:
+    text = _limited_text(archive, member, name)
+    # Counted in the text, because parsing is what would take the time and the memory.
+    check_ops(text.count(b'"target":'), name)
+    if text.count(b"{") + text.count(b"[") > MAX_GRAPH_CONTAINERS:
+        raise InputError(
+            f"The graph in {name} has over {MAX_GRAPH_CONTAINERS:,} JSON objects and "
+            "lists, which is the limit. Export the model in parts."
+        )
+    parsed: Json = from_json(text)
+    return parsed
+
+
+def _limited_text(archive: zipfile.ZipFile, member: str, name: str) -> bytes:
+    info = archive.getinfo(member)
+    check_bytes(info.file_size, MAX_GRAPH_BYTES, f"The graph in {name}")
+    with archive.open(info) as stream:
+        return stream.read(info.file_size)
 
 
 @contextmanager

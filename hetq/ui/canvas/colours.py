@@ -1,10 +1,11 @@
 """The palette, and the colour that each target keeps."""
 
 from collections.abc import Mapping
-from itertools import chain, count
+from itertools import chain, count, cycle
 
 from hetq.plan import PORTABLE, Plan
 from hetq.plan.merging import heirs
+from hetq.seen.values import NOT_LOWERED, Seen
 
 # Mostly the hues of Okabe and Ito, which stay apart under colour blindness, at a lightness that
 # reads on white and on near-black.
@@ -30,3 +31,12 @@ def target_colours(
     both = plan.model_copy(update={"targets": plan.targets | (other.targets if other else {})})
     numbers = numbered(known, plan, both)
     return {name: PALETTE[numbers[name] % len(PALETTE)] for name in both.targets} | {PORTABLE: GREY}
+
+
+def colours_of(seen: Seen) -> dict[str, str]:
+    """The same in each of its methods."""
+    names = (d.target for method in seen.methods for d in method.result.delegates)
+    asked = (node.requested for node in seen.result.nodes.values())
+    plain = dict.fromkeys([PORTABLE, NOT_LOWERED], GREY)
+    targets = (name for name in dict.fromkeys(chain(names, asked)) if name not in plain)
+    return dict(zip(targets, cycle(PALETTE))) | plain

@@ -16,6 +16,7 @@ from hetq.results.result import Result
 
 if TYPE_CHECKING:
     from hetq.project import Project
+    from hetq.seen.values import Seen
 
 STAGES: Mapping[Stage, str] = {"aten": "ATen", "quantized": "Quantized", "edge": "Edge"}
 
@@ -74,7 +75,7 @@ def found_in(graph: Graph, views: tuple[View, ...], query: str) -> frozenset[str
     return frozenset(found)
 
 
-def lowered_view(project: "Project", stage: Stage, result: Result | None) -> View:
+def lowered_view(project: "Project | Seen", stage: Stage, result: Result | None) -> View:
     graph = project.view(stage)
     if graph is None or result is None:
         raise HetqError(f"There is no {STAGES[stage]} graph, as lowering failed. See Debug.")

@@ -7,6 +7,7 @@ from hetq.ui.gestures import (
     opening,
     placing,
     planning,
+    seeing,
     selecting,
     targets,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "perform",
     "placing",
     "planning",
+    "seeing",
     "selecting",
     "targets",
 ]

@@ -7,7 +7,6 @@ from pydantic import Field
 
 from hetq.graph.model import Stage
 from hetq.ui.canvas.overlays import OVERLAYS
-from hetq.ui.canvas.views import STAGES
 from hetq.ui.gestures.registry import gesture
 from hetq.ui.panels.pages import PANELS
 from hetq.ui.panels.summary import COLUMNS
@@ -90,7 +89,7 @@ def stage(tab: Tab, pane: int, stage: Stage) -> None:
 @gesture
 def split(tab: Tab) -> None:
     first = tab.panes[0].stage
-    other = next(stage for stage in STAGES if stage != first)
+    other = next((stage for stage in tab.stages if stage != first), first)
     tab.compared = None
     tab.set_stages([first] if len(tab.panes) > 1 else [first, other])
 

@@ -10,7 +10,7 @@ from hetq.plan import Plan
 from hetq.results.comparison import compare
 from hetq.ui.canvas.overlays import OVERLAYS, Facts
 from hetq.ui.canvas.pane import Pane
-from hetq.ui.canvas.views import STAGES
+from hetq.ui.panels import seen
 from hetq.ui.panels.inspector import group_reasons
 from hetq.ui.panels.keys import KEYMAP
 from hetq.ui.panels.markup import render
@@ -30,9 +30,9 @@ def main_tables(tab: Tab) -> Tables:
     state = "drawn" if not result else "predicted" if result.state == "predicted" else "confirmed"
     common = {"tab": tab, "now": now, "result": result, "state": state}
     html = {
-        "header": render("header", pages=PANELS, **common),
+        "header": render("header", pages=seen.pages(now) or PANELS, **common),
         "dialog": render(f"dialogs/{tab.dialog.template}", **_dialog(tab)) if tab.dialog else "",
-        "curtain": "" if now.model else render("curtain", now=now),
+        "curtain": seen.curtain(tab) if now.model else render("curtain", now=now),
     }
     tables: Tables = {
         "html": html,
@@ -67,12 +67,12 @@ def main_tables(tab: Tab) -> Tables:
         shown, colouring, linked = sides[index]
         drawn = pane.tables(shown, colouring, marks, linked and not pane.stale)
         tables |= {f"{index}/{name}": table for name, table in drawn.items()}
-        html[f"pane{index}"] = render("pane", index=index, pane=pane, stages=STAGES, **common)
+        html[f"pane{index}"] = render("pane", index=index, pane=pane, stages=tab.stages, **common)
 
     used = set(overlay.classes.values())
     html["toolbar"] = render(
         "toolbar",
-        overlays=OVERLAYS,
+        overlays=seen.overlays(now),
         found=found,
         problem=problem,
         legend={label: c for label, c in overlay.legend.items() if label in used or overlay.ranked},
@@ -80,6 +80,9 @@ def main_tables(tab: Tab) -> Tables:
         moved=list(tab.totals.moved),
         **common,
     )
+    if now.seen:
+        html["tray"] = render("seen/tray", seen=now.seen, **common)
+        return tables
     if now.sketch:
         html["tray"] = render("loading", part="tray")
         return tables
@@ -104,7 +107,9 @@ def dock_tables(tab: Tab) -> Tables:
         return {"dock": {"dock": ""}}
     if tab.now.sketch and tab.page != "explorer":
         return {"dock": {"dock": render("loading", part="dock")}}
-    return {"dock": {"dock": PANELS[tab.page](tab) if tab.now.model else ""}}
+    if tab.now.seen:
+        return {"dock": {"dock": seen.panel(tab)}}
+    return {"dock": {"dock": seen.against(tab) + PANELS[tab.page](tab) if tab.now.model else ""}}
 
 
 def _standing(plan: Plan) -> dict[str, Any]:
@@ -126,6 +131,8 @@ def _awaited(tab: Tab) -> bool:
     """Whether what the overlay shows is still being measured."""
     kind, now = OVERLAYS[tab.overlay_name], tab.now
     key = ERRORS if kind.needs_errors else tab.costs_key if kind.needs_costs else None
+    if now.seen and not tab.current_trace:
+        return False
     return key is not None and key not in {*now.answers, *now.failures} and not now.failure
 
 

@@ -41,7 +41,7 @@ COLUMNS: Mapping[str, Column] = {
 
 
 def summary(tab: Tab) -> str:
-    graph, result = tab.now.opened.graph, tab.result
+    graph, result = tab.now.graph, tab.result
     if not result:
         return ""
     colours = tab.now.colours()

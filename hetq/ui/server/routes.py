@@ -144,7 +144,7 @@ def _zipped(now: Snapshot, kind: str, stem: str) -> bytes:
 _DOWNLOADS: dict[str, Callable[[Snapshot, str], bytes | str]] = {
     "pte": _program,
     "plan.json": lambda now, _: now.opened.plan.to_json(),
-    "report.json": lambda now, _: json.dumps(_checked(now).to_dict(), indent=2),
+    "report.json": lambda now, _: json.dumps((now.seen or _checked(now)).to_dict(), indent=2),
     "script.zip": lambda now, _: _zipped(now, "script", "build"),
     "firmware.zip": lambda now, _: _zipped(now, "firmware", "model"),
     "html": lambda now, _: offline_report(now.opened, _checked(now), now.numbers),
@@ -160,4 +160,4 @@ def _file_name(name: str) -> str:
 
 
 def _stem(now: Snapshot) -> str:
-    return _file_name(now.opened.name).removesuffix(".pt2")
+    return _file_name((now.seen or now.opened).name).removesuffix(".pt2")

@@ -14,7 +14,8 @@ from hetq.pipeline.history import Version
 from hetq.plan import Plan
 from hetq.results.result import Finding, Progress, Result
 from hetq.saving import Keeper, Sources
-from hetq.ui.canvas.colours import target_colours
+from hetq.seen.values import Seen
+from hetq.ui.canvas.colours import colours_of, target_colours
 
 if TYPE_CHECKING:
     from hetq.project import Project
@@ -31,6 +32,8 @@ class Phase(Enum):
     SKETCHED = auto()
     """A model's graph is drawn, and its project is loading."""
     OPEN = auto()
+    SEEN = auto()
+    """A program that hetq did not build is shown, and cannot be edited."""
 
 
 class Step(IntEnum):
@@ -79,14 +82,17 @@ class Snapshot:
     asked: frozenset[Hashable] = frozenset()
     answers: Mapping[Hashable, Any] = field(default_factory=dict)
     failures: Mapping[Hashable, str] = field(default_factory=dict)
+    seen: Seen | None = None
 
     @property
     def phase(self) -> Phase:
+        if self.seen:
+            return Phase.SEEN
         return Phase.OPEN if self.project else Phase.SKETCHED if self.sketch else Phase.EMPTY
 
     @property
-    def model(self) -> "Project | Sketch | None":
-        return self.project or self.sketch
+    def model(self) -> "Project | Sketch | Seen | None":
+        return self.project or self.sketch or self.seen
 
     @property
     def graph(self) -> Graph:
@@ -101,6 +107,9 @@ class Snapshot:
         return self._needed(self.keeper)
 
     def _needed(self, part: T | None) -> T:
+        if part is None and self.seen:
+            way = "Continue in hetq" if self.seen.method.kept else "Open its model"
+            raise InputError(f"hetq did not build this program, so it is read-only. {way} to edit.")
         if part is None:
             raise InputError(
                 "The model is still loading." if self.sketch else "Open a model first."
@@ -112,6 +121,8 @@ class Snapshot:
         return self._needed(self.version).plan
 
     def colours(self, other: Plan | None = None) -> dict[str, str]:
+        if self.seen:
+            return colours_of(self.seen)
         return target_colours(self.numbers, self.plan, other) if self.project else {}
 
     @property

@@ -4,6 +4,7 @@
           ▲                    │
           └──────refused───────┘
 
+A `.pte`, an ETRecord or a script's run goes straight to SEEN, which is left as EMPTY is.
 A model that cannot be sketched goes straight from its first phase to OPEN, or stays there. Under
 each revision the program moves through its `Step`s in the background. An action is checked whole
 before anything is changed, and `_enter` is the only way to another phase or revision.
@@ -26,7 +27,9 @@ from hetq.inputs.sources import demo_folder
 from hetq.plan import Plan, PlanSource, load_plan
 from hetq.results.result import Progress, Result
 from hetq.saving import Keeper, Saved, Sources
+from hetq.seen.values import Seen
 from hetq.ui.canvas.colours import numbered
+from hetq.ui.session import runs
 from hetq.ui.session.searcher import Searcher
 from hetq.ui.session.snapshot import BUILD, Change, Phase, Snapshot, Step
 from hetq.ui.session.stamps import Stamps
@@ -138,6 +141,8 @@ class Studio:
         sources, project = attempt.sources, None
         try:
             attempt.stamps.take(sources.model, sources.data, sources.eval_data)
+            if seen := runs.read_only(sources.model):
+                return self._show_seen(attempt, seen)
             self._show_sketch(attempt)
             import hetq
 
@@ -161,6 +166,23 @@ class Studio:
         # A full collection of torch and a large model takes half a second, mid-gesture.
         gc.freeze()
 
+    def choose(self, method: str) -> None:
+        """Shows another method of a program that hetq did not build."""
+        with self._lock:
+            if seen := self.now.seen:
+                self._enter(_of_seen(self.now.sources, seen.choose(method)))
+
+    def _show_seen(self, attempt: _Attempt, seen: Seen) -> None:
+        with self._lock:
+            if self._attempt is not attempt:
+                return
+            self._attempt, earlier = None, self._unsketched()
+            if earlier.keeper and earlier.keeper.problem:
+                self._unsaved[earlier.keeper.file] = earlier.keeper.contents()
+            self._enter(_of_seen(Sources(attempt.sources.model), seen))
+        if earlier.project:
+            earlier.project.close()
+
     def _show_sketch(self, attempt: _Attempt) -> None:
         try:
             sketch = sketch_model(attempt.sources.model)
@@ -181,6 +203,8 @@ class Studio:
             self._attempt, why = None, explain(error)
             if self.now.phase is not Phase.SKETCHED:
                 self._update(loading=None, load_error=why)
+            elif self._behind.phase is Phase.SEEN:
+                self._enter(replace(self._behind, loading=None, load_error=why))
             elif self._behind.phase is Phase.OPEN:
                 # The work on the hidden project was dropped, so it is asked for again.
                 self._enter(replace(_unworked(self._behind), loading=None, load_error=why))
@@ -309,9 +333,10 @@ class Studio:
                         self._update(result=result)
         self._update()
 
-    def _start(self, key: Hashable, work: Callable[["Project", int], object]) -> None:
+    def _start(self, key: Hashable, work: Callable[[Any, int], object]) -> None:
         with self._lock:
-            project, revision, program = self.now.project, self.now.revision, self.now.program
+            project = self.now.project or self.now.seen
+            revision, program = self.now.revision, self.now.program
             if project is None or key in self.now.asked:
                 return
             self._update(asked=self.now.asked | {key})
@@ -369,6 +394,10 @@ def _shipped_variants(sources: Sources) -> dict[str, Plan]:
     kind, _, name = sources.model.partition(":")
     files = demo_folder(name).glob("variants/*.json") if kind == "demo" and not sources.plan else ()
     return {file.stem: load_plan(file) for file in sorted(files)}
+
+
+def _of_seen(sources: Sources, seen: Seen) -> Snapshot:
+    return Snapshot(sources, seen=seen, opening=object(), step=Step.CHECKED, result=seen.result)
 
 
 def _saved(now: Snapshot) -> Snapshot:

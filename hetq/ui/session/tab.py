@@ -16,7 +16,7 @@ from hetq.results.costs import Costs
 from hetq.results.result import UNCALIBRATED, NodeError, Preview, Rescale, Result
 from hetq.ui.canvas.overlays import OVERLAYS, Facts, Overlay
 from hetq.ui.canvas.pane import Pane
-from hetq.ui.canvas.views import View, aten_view, found_in, lowered_view
+from hetq.ui.canvas.views import STAGES, View, aten_view, found_in, lowered_view
 from hetq.ui.session.drafts import Drafts
 from hetq.ui.session.snapshot import ERRORS, Step
 from hetq.ui.session.studio import Studio, explain
@@ -79,6 +79,8 @@ class Tab:
         mark = self._bookmarks.get(self.now.sources.model, Bookmark())
         rooms = [pane.room for pane in (*self.panes, self.panes[0])]
         self.panes = [Pane(stage, room) for stage, room in zip(mark.stages, rooms, strict=False)]
+        if lacking := [pane for pane in self.panes if pane.stage not in self.stages]:
+            self.panes = [Pane(next(iter(self.stages)), lacking[0].room or rooms[0])]
         self.drafts = deepcopy(mark.drafts)
         self.drawn = False
         """Whether the graph is on screen. Until then nothing else may take time."""
@@ -115,12 +117,12 @@ class Tab:
         self.now = now
         if now.opening is not old.opening:
             self._reset()
-            if old.sketch and now.load_error and now.project:
+            if old.sketch and now.load_error and now.model:
                 self.dialog = Dialog("open", {"sources": old.sources, "submitted": True})
         elif old.sketch and now.project:
             self._leave_sketch()
         if now.project is None:
-            for pane in self.panes if now.sketch else ():
+            for pane in self.panes if now.model else ():
                 self._supply(pane)
             return
         if now.result is not old.result:
@@ -139,9 +141,20 @@ class Tab:
         return self.now.result if self.drawn else None
 
     @property
+    def stages(self) -> Mapping[Stage, str]:
+        """The views that there are, with their titles."""
+        seen = self.now.seen
+        return {s: title for s, title in STAGES.items() if not seen or seen.view(s)}
+
+    @property
+    def editable(self) -> bool:
+        return not (self.read_only or self.now.seen)
+
+    @property
     def verified(self) -> bool:
         """Whether the program has passed, and every pane shows it."""
-        return self.drawn and self.now.passed and not any(pane.stale for pane in self.panes)
+        passed = self.now.passed and not self.now.seen
+        return self.drawn and passed and not any(pane.stale for pane in self.panes)
 
     @property
     def found(self) -> frozenset[str]:
@@ -213,6 +226,8 @@ class Tab:
         return self._overlay[1]
 
     def errors(self) -> Mapping[str, NodeError] | None:
+        if self.now.seen:
+            return None
         return self.studio.ask(self.now, ERRORS, lambda project: project.node_errors())
 
     @property
@@ -222,6 +237,8 @@ class Tab:
     @property
     def program(self) -> object:
         """All that decides the `.pte`, which figures, requirements and wording do not."""
+        if self.now.seen:
+            return self.now.opening
         plan = self.now.plan
         kinds = {n: t.model_copy(update={"speed": None}) for n, t in plan.targets.items()}
         asked = [kinds[target] for target in requested_targets(plan, self.now.graph).values()]
@@ -251,7 +268,9 @@ class Tab:
                 self.effect("look", pane=index, rect=rect, glide=True, gently=gently)
 
     def set_stages(self, stages: Iterable[Stage]) -> None:
-        kept = dict(enumerate(self.panes))
+        kept, stages = dict(enumerate(self.panes)), [s for s in stages if s in self.stages]
+        if not stages:
+            return
         self.panes = [
             kept[at] if at in kept and kept[at].stage == stage else Pane(stage)
             for at, stage in enumerate(stages)
@@ -298,6 +317,8 @@ class Tab:
         stage, graph = pane.stage, self.now.graph
         if stage == "aten":
             view: View | None = pane.view or aten_view(graph)
+        elif seen := self.now.seen:
+            view = pane.view or lowered_view(seen, stage, seen.result)
         else:
             # Linking changes the q/dq nodes on the boundaries, and scales far from them.
             work = partial(lowered_view, stage=stage, result=self.now.result)

@@ -1,0 +1,50 @@
+"""Two backends by hand: Arm's quantizer for `npu`, XNNPACK's for `host`, and chained partitioners."""
+
+import torch
+from executorch.backends.arm.quantizer import TOSAQuantizer, get_symmetric_quantization_config
+from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
+from nets import SAMPLES, quantized, write, xnnpack_quantizer
+from torch import nn
+from torchao.quantization.pt2e.quantizer.composable_quantizer import ComposableQuantizer
+
+
+class Npu(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Conv2d(3, 4, 1), nn.Conv2d(3, 4, 1)
+
+    def forward(self, x):
+        rectified = self.a(x).relu()  # dropped-relu
+        return torch.cat([rectified, self.b(x)], 1)  # arm-cat
+
+
+class Host(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(8, 4, 1)
+
+    def forward(self, x):
+        return self.conv(nn.functional.max_pool2d(x, 2))  # stolen-conv
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.npu, self.host, self.tail = Npu(), Host(), nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.host(self.npu(x))
+        x = self.tail(x)  # float-tail
+        return nn.functional.hardswish(x)  # split-hardswish
+
+
+spec = TosaCompileSpec("TOSA-1.0+INT")
+arm = TOSAQuantizer(spec).set_module_name("npu", get_symmetric_quantization_config())
+xnnpack, config = xnnpack_quantizer()
+both = ComposableQuantizer([xnnpack.set_module_name("host", config), arm])
+program = torch.export.export(quantized(Mixed(), both), SAMPLES[0])
+chain = [TOSAPartitioner(spec), XnnpackPartitioner()]
+write(to_edge_transform_and_lower(program, partitioner=chain))
