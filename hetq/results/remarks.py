@@ -33,15 +33,19 @@ def quantized_on_portable(graph: Graph, nodes: Nodes, fixes: Iterable[Fix] = ())
     )
 
 
-def dangling_qdq(graph: Graph, nodes: Nodes, number: int, where: str = "") -> Finding:
-    return Finding(
-        "warning",
-        "dangling-qdq",
-        nodes,
-        f"{count(number, 'q/dq op')} next to {naming(graph, nodes)}{where} went into no "
-        "delegate. They run on portable kernels, so the runtime must link the quantized "
-        "kernel library.",
+def dangling_qdq(
+    graph: Graph, nodes: Nodes, number: int, where: str = "", portable: bool = True
+) -> Finding:
+    outcome = (
+        "no delegate. They run on portable kernels, so the runtime must link the quantized "
+        "kernel library."
+        if portable
+        else "a delegate with no other op, which costs a call and a float copy of the tensor."
     )
+    message = (
+        f"{count(number, 'q/dq op')} next to {naming(graph, nodes)}{where} went into {outcome}"
+    )
+    return Finding("warning", "dangling-qdq", nodes, message)
 
 
 def split_region(target: str, delegates: int, nodes: Nodes, operators: Iterable[str]) -> Finding:

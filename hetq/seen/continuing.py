@@ -1,4 +1,4 @@
-"""From a script's run to a project of hetq's: its model, its samples and its placement as a plan."""
+"""From a script's run to a project: its model, its samples, and its placement as a plan."""
 
 import os
 from collections import Counter, defaultdict
@@ -67,9 +67,9 @@ def _forms(trail: Trail) -> dict[str, tuple[QParams | None, QParams | None]]:
             [n.qparams for n in given if bool(n.inputs) is fed] for fed in (True, False)
         )
         # A float op may read another's dequantized result.
-        if weights or (inputs and node.origin in trail.quantizers):
-            if node.macs or node.origin not in forms:
-                forms[node.origin or ""] = next(iter(inputs), None), next(iter(weights), None)
+        quantized = weights or (inputs and node.origin in trail.quantizers)
+        if quantized and (node.macs or node.origin not in forms):
+            forms[node.origin or ""] = next(iter(inputs), None), next(iter(weights), None)
     return forms
 
 

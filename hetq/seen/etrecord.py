@@ -73,7 +73,8 @@ class _Record:
         if unsure := tuple(op for op in guessed if op in graph.nodes):
             message = (
                 f"An ETRecord gives the parts of a decomposed op one handle, so where "
-                f"{naming(graph, unsure)} run is inferred from their order. The .pte says it exactly."
+                f"{naming(graph, unsure)} run is inferred from their order. "
+                "The .pte says it exactly."
             )
             found.append(Finding("info", "input-note", unsure, message))
         result = now.result(bare_plan({each.backend: each for each in targets}), found)

@@ -14,6 +14,7 @@ from hetq.results.wording import count, naming
 from hetq.seen.placing import Placed, base_of
 
 _MOST_KINDS = 8
+_FREE = "getitem", "et_view", "sym_size"
 
 
 def of_program(now: Placed) -> Iterator[Finding]:
@@ -33,12 +34,14 @@ def left_on_portable(now: Placed) -> Iterator[Finding]:
     for op in sorted(filter(work.get, work), key=lambda op: -work[op])[:_MOST_KINDS]:
         if nodes := _origins(now, groups[op]):
             written = sum(tensor.nbytes for node in groups[op] for tensor in node.outputs)
+            # An operator from outside ATen is there because its kernel was wanted.
+            minor = op in ops.RESHAPES or not groups[op][0].op.startswith("aten.")
             yield Finding(
-                "info" if op in ops.RESHAPES or op == "et_view" else "warning",
+                "info" if minor else "warning",
                 "on-portable",
                 nodes,
                 f"{count(len(groups[op]), f'{op} op')} in no delegate: {naming(now.graph, nodes)}. "
-                f"Kernels write {written:,} bytes for this in each inference.",
+                f"In each inference that writes up to {written:,} bytes.",
             )
 
 
@@ -50,7 +53,7 @@ def no_device(needs: Needs) -> Iterator[Finding]:
 
 def _portable(now: Placed) -> list[Node]:
     outside = (node for node in now.edge.ops if node.delegate is None)
-    return [node for node in outside if node.kind == "op" and base_of(node) != "getitem"]
+    return [node for node in outside if node.kind == "op" and base_of(node) not in _FREE]
 
 
 def _origins(now: Placed, nodes: list[Node]) -> tuple[str, ...]:
@@ -59,25 +62,25 @@ def _origins(now: Placed, nodes: list[Node]) -> tuple[str, ...]:
 
 
 def _dangling_qdq(now: Placed) -> Iterator[Finding]:
-    """Those at the program's own ends are how any integer backend takes and gives floats."""
-    loose: dict[str, dict[str, None]] = defaultdict(dict)
-    beside: dict[str, list[Node]] = defaultdict(list)
-    counted = set[str]()
+    """Those at the program's own ends are how any integer backend takes and gives floats.
+
+    A later partitioner may take what an earlier one left, and make a delegate of nothing else.
+    """
+    working = {node.delegate for node in now.edge.ops if node.kind == "op"} - {None}
+    loose: dict[tuple[str, bool], set[str]] = defaultdict(set)
+    beside: dict[tuple[str, bool], list[Node]] = defaultdict(list)
     for reader in (node for node in now.edge.ops if node.kind == "op"):
         for route in (now.route(reader, source) for source in reader.inputs):
-            left = [n.name for n in route if n.kind in QDQ and n.delegate is None]
-            if (left := [name for name in left if name not in counted]) and (
-                (maker := route[0]).kind != "input"
-            ):
-                sides = now.home(maker), now.home(reader)
-                between = PORTABLE not in sides and sides[0] != sides[1]
-                where = f", on the boundary from {sides[0]} to {sides[1]}," if between else ""
-                loose[where] |= dict.fromkeys(left)
-                beside[where] += [maker, reader]
-                counted.update(left)
-    for where, names in loose.items():
-        if nodes := _origins(now, beside[where]):
-            yield remarks.dangling_qdq(now.graph, nodes, len(names), where)
+            sides = now.home(maker := route[0]), now.home(reader)
+            between = maker.kind == "op" and sides[0] != sides[1]
+            where = f", on the boundary from {sides[0]} to {sides[1]}," if between else ""
+            for node in route if maker.kind != "input" else ():
+                if node.kind in QDQ and node.delegate not in working:
+                    loose[key := (where, node.delegate is None)].add(node.name)
+                    beside[key] += [maker, reader]
+    for (where, portable), names in loose.items():
+        if nodes := _origins(now, beside[where, portable]):
+            yield remarks.dangling_qdq(now.graph, nodes, len(names), where, portable)
 
 
 def _quantized_on_portable(now: Placed) -> Iterator[Finding]:

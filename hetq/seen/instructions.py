@@ -141,8 +141,9 @@ class Instructions:
             if node.kind != "output":
                 names[node.name] = (name := prefix + node.name,)
                 weights = tuple(replace(w, name=prefix + w.name) for w in node.weights)
-                own: dict[str, Any] = {"weights": weights, "delegate": index, "origin": name}
-                self._nodes.append(replace(node, name=name, inputs=reads, **own))
+                outputs = tuple(replace(each, name=name) for each in node.outputs)
+                own: dict[str, Any] = {"weights": weights, "outputs": outputs, "origin": name}
+                self._nodes.append(replace(node, name=name, inputs=reads, delegate=index, **own))
             elif reads:
                 self._write(args[int(node.name)], reads[0])
 

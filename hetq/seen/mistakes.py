@@ -73,9 +73,10 @@ def _foreign_quantizers(now: Placed, trail: Trail) -> Iterator[Finding]:
     known = {each.sdk for each in stock.BY_ID.values()}
     for name, placement in now.placements.items():
         party, turn = trail.quantizers.get(name), turns.get(placement.actual)
-        if party and turn and (sdk := sdk_of(turn)) != party.sdk:
-            if sdk in sdks or {sdk, party.sdk} <= known:
-                groups[party, turn.target].append(name)
+        if not (party and turn) or (sdk := sdk_of(turn)) == party.sdk:
+            continue
+        if sdk in sdks or {sdk, party.sdk} <= known:
+            groups[party, turn.target].append(name)
     for (party, target), nodes in groups.items():
         yield Finding(
             "warning",

@@ -75,7 +75,8 @@ class Placed:
             leader = self.leaders.get(name := node.name)
             target = self.home(leader) if leader else self.outside
             delegate = leader.delegate if leader else None
-            grids = outputs.get(name), inputs.get(name, {})
+            # Portable kernels compute in float, whatever becomes of their results.
+            grids = None if target == PORTABLE else outputs.get(name), inputs.get(name, {})
             placements[name] = Placement(
                 name, node.module, node.op, target, target, None, True, delegate, *grids
             )
@@ -121,7 +122,7 @@ class Placed:
             taken or (reader.delegate is not None and route[-2] is not entering),
         )
         own = leaving if not given else None, None if taken else route[route.index(entering) + 1]
-        converters = (n for n in route[1:-1] if n.delegate is None or n in own)
+        converters = (n for n in route[1:-1] if n in own or not _together(n, maker, reader))
         return Boundary(
             maker.origin or "",
             self.home(maker),
@@ -153,8 +154,8 @@ def bare_plan(targets: Mapping[str, Target]) -> Plan:
     return Plan(targets={**targets, PORTABLE: Target(backend=PORTABLE)}, default=PORTABLE)
 
 
-def _together(node: Node, other: Node) -> bool:
-    return node.delegate is not None and node.delegate == other.delegate
+def _together(node: Node, *others: Node) -> bool:
+    return node.delegate is not None and node.delegate in (other.delegate for other in others)
 
 
 def _integers(node: Node) -> bool:

@@ -63,7 +63,8 @@ def with_origins(edge: Graph) -> tuple[Graph, Graph]:
         node if node.origin == origins.get(name) else replace(node, origin=origins.get(name))
         for name, node in edge.nodes.items()
     )
-    return fold_qdq(edge, lambda maker, reader: False), edge
+    folded = fold_qdq(edge, lambda maker, reader: False).nodes.values()
+    return Graph(replace(node, qparams=edge.nodes[node.name].qparams) for node in folded), edge
 
 
 class _Program:

@@ -69,12 +69,14 @@ def read_run(folder: Path, name: str, status: int | None) -> Seen:
 
 def _failure(notes: Notes, status: int | None) -> Failure | None:
     """A script that died wrote nothing about it."""
-    if not status or (notes.failure and notes.failure.fatal and status > 0):
+    if not status:
         return notes.failure
     what = f"exited with {status}" if status > 0 else f"died of {signal.Signals(-status).name}"
-    if notes.stages and notes.stages[-1][0].seconds is None and not notes.failure:
-        return Failure(what, len(notes.stages) - 1, None)
-    return notes.failure if notes.failure and notes.failure.fatal else Failure(what, None, None)
+    last = len(notes.stages) - 1
+    if notes.failure and notes.failure.fatal and notes.failure.stage in (None, last):
+        return notes.failure
+    under_way = last >= 0 and notes.stages[last][0].seconds is None
+    return Failure(what, last if under_way else None, None)
 
 
 def _failed(notes: Notes, graph: Graph, failure: Failure, nodes: tuple[str, ...]) -> Finding:
@@ -85,7 +87,7 @@ def _failed(notes: Notes, graph: Graph, failure: Failure, nodes: tuple[str, ...]
     went_on = "" if failure.fatal else " It caught that, and went on."
     return Finding(
         "error" if failure.fatal else "warning",
-        "script-raised" if failure.detail else "script-crashed",
+        "script-failed",
         nodes,
         f"The script failed{stage}{place}{on}: it {failure.what}.{went_on}",
         source,
@@ -109,7 +111,7 @@ def _notices(notes: Notes, after: Afterword, anything: bool) -> Iterator[Finding
 
 def _method(trail: Trail, after: Afterword, found: list[Finding]) -> Method:
     now = trail.placed()
-    refusals = {name: list(_refusals(now, trail, name)) for name in now.placements}
+    refusals = {name: list(_refusals(now, trail, after, name)) for name in now.placements}
     found = [*found, *after.findings, *mistakes.of_flow(now, trail, after)]
     found += _turned_down(now, refusals)
     if trail.lowered:
@@ -136,12 +138,16 @@ def _asked(trail: Trail, op: str) -> Turn | None:
     return mistakes.meant_for(trail, op) or next(iter(trail.turns), None)
 
 
-def _refusals(now: Placed, trail: Trail, op: str) -> Iterator[tuple[Turn, Rejection, bool]]:
+def _refusals(
+    now: Placed, trail: Trail, after: Afterword, op: str
+) -> Iterator[tuple[Turn, Rejection, bool]]:
     """From the one that was asked until the one that took it: why not, and whether only partly."""
     asked, actual = _asked(trail, op), now.placements[op].actual
     left = any(piece.delegate is None for piece in now.pieces.get(op, ()))
-    for turn in trail.turns[trail.turns.index(asked) if asked else 0 :]:
+    for number, turn in list(enumerate(trail.turns))[trail.turns.index(asked) if asked else 0 :]:
         why = turn.verdicts.rejected.get(op) or turn.verdicts.partly.get(op)
+        if why and op in after.alone.get(number, ()):
+            why = replace(why, reason="an earlier partitioner took the nodes that it needs")
         if turn.target == actual:
             if why and left:
                 yield turn, why, True

@@ -1,4 +1,4 @@
-"""Running a script's program beside its simulation and the float model. For a copy of its process."""
+"""Running a script's program beside its simulation and the float model, in a copy's process."""
 
 import time
 from collections import defaultdict

@@ -36,7 +36,8 @@ def users_line(frames: Frames) -> str | None:
 
 
 def failure_of(error: BaseException, stage: int | None = None) -> Failure:
-    root = causes(error)[0]
+    if isinstance(root := causes(error)[0], SystemExit):
+        return Failure(f"exited with {root.code!r}", stage, users_line(frames_of(error)))
     first = next((line.strip() for line in str(root).splitlines() if line.strip()), "")
     said = f"{type(root).__name__}: {first[:300]}".rstrip(":. ")
     return Failure(f"raised {said}", stage, users_line(frames_of(error)), described(root))

@@ -26,7 +26,7 @@ def party_of(instance: object) -> Party:
 
 @contextmanager
 def annotators() -> Iterator[Mapping[fx.Node, Party]]:
-    """Of nested quantizers, a node's is the outermost that is a backend's, or else the innermost."""
+    """Of nested quantizers, a node's is the outermost of a backend, or else the innermost."""
     found: dict[fx.Node, Party] = {}
     inside = False
 
@@ -34,6 +34,9 @@ def annotators() -> Iterator[Mapping[fx.Node, Party]]:
         nonlocal inside
         if inside or not isinstance(model, fx.GraphModule):
             return original(quantizer, model, *more)
+        # Arm's quantizer annotates on trial first, and takes that back.
+        for node in [node for node in found if not any(specs_of(node))]:
+            del found[node]
         inside = stock.sdk_of(type(quantizer)) is not None
         try:
             return original(quantizer, model, *more)

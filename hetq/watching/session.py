@@ -1,4 +1,4 @@
-"""The start and the end of a recording. Nothing heavy is imported before the script's first stage."""
+"""The start and the end of a recording. Nothing heavy is imported before the first stage."""
 
 import os
 import threading

@@ -2,9 +2,11 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from struct import unpack_from
+from typing import Any
 
 from hetq.backends.stock import Unpacked
 from hetq.graph.model import Graph, Node, NodeKind, QParams, Tensor
@@ -21,6 +23,7 @@ _TYPES = {
     **dict.fromkeys(("qint32", "qcint32", "int32"), ("int32", 32)),
     **dict.fromkeys(("qcint4", "qbint4"), ("int4", 4)),
 }
+_SIDE = re.compile(r"_(top|right|bottom|left|height|width)$")
 _WORD = re.compile(r"(?<=[a-z])(?=[A-Z][a-z])")
 
 
@@ -66,7 +69,7 @@ def _nodes(graph: Table) -> Iterator[Node]:
             tuple(dict.fromkeys(made[n].name for n in operands if n in made)),
             outputs,
             tuple(tensor for n, tensor in zip(operands, given, strict=True) if n not in made),
-            tuple((key, str(value)) for key, value in fields if not key.endswith("_id")),
+            _arguments(fields),
             macs=_macs(op, given, outputs[0]),
             qparams=_qparams(outputs[0], values[results[0]][1]),
         )
@@ -77,6 +80,15 @@ def _nodes(graph: Table) -> Iterator[Node]:
     for number in graph.output_ids:
         source = (made[number].name,) if number in made else ()
         yield Node(str(values[number][0].external_id), "output", inputs=source)
+
+
+def _arguments(fields: list[tuple[str, Any]]) -> tuple[tuple[str, str], ...]:
+    """`kernel_height` and `kernel_width` are shown as one."""
+    groups = defaultdict(list)
+    for key, value in fields:
+        if not key.endswith("_id") and key != "num_dims" and (key, value) != ("flags", 0):
+            groups[_SIDE.sub("", key)].append(str(value))
+    return tuple((key, ", ".join(values)) for key, values in groups.items())
 
 
 def _conversion(node: Node, before: QParams | None) -> Node:

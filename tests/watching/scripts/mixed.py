@@ -1,4 +1,6 @@
-"""Two backends by hand: Arm's quantizer for `npu`, XNNPACK's for `host`, and chained partitioners."""
+"""By hand: Arm's quantizer for `npu`, XNNPACK's for `host`, and chained partitioners."""
+
+import sys
 
 import torch
 from executorch.backends.arm.quantizer import TOSAQuantizer, get_symmetric_quantization_config
@@ -27,7 +29,7 @@ class Host(nn.Module):
         self.conv = nn.Conv2d(8, 4, 1)
 
     def forward(self, x):
-        return self.conv(nn.functional.max_pool2d(x, 2))  # stolen-conv
+        return self.conv(x)
 
 
 class Mixed(nn.Module):
@@ -36,15 +38,24 @@ class Mixed(nn.Module):
         self.npu, self.host, self.tail = Npu(), Host(), nn.Linear(4, 4)
 
     def forward(self, x):
-        x = self.host(self.npu(x))
-        x = self.tail(x)  # float-tail
-        return nn.functional.hardswish(x)  # split-hardswish
+        features = self.npu(x)
+        pooled = nn.functional.max_pool2d(self.host(features), 2)  # decomposed-pool
+        return self.tail(pooled), features.trunc()  # after-the-boundary
+
+
+def in_host(node):
+    return node.op != "call_function" or "host" in str(node.meta.get("nn_module_stack"))
 
 
 spec = TosaCompileSpec("TOSA-1.0+INT")
 arm = TOSAQuantizer(spec).set_module_name("npu", get_symmetric_quantization_config())
 xnnpack, config = xnnpack_quantizer()
-both = ComposableQuantizer([xnnpack.set_module_name("host", config), arm])
+xnnpack.set_global(config).set_filter_function(in_host)
+both = ComposableQuantizer([xnnpack, arm])
 program = torch.export.export(quantized(Mixed(), both), SAMPLES[0])
 chain = [TOSAPartitioner(spec), XnnpackPartitioner()]
-write(to_edge_transform_and_lower(program, partitioner=chain))
+write(
+    to_edge_transform_and_lower(
+        program, partitioner=chain[::-1] if "cpu-first" in sys.argv else chain
+    )
+)

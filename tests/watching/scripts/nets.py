@@ -19,14 +19,15 @@ class Plain(nn.Module):
         return self.head(x)  # plain-head
 
 
-class Truncating(nn.Module):
+class Unusual(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 1)
 
     def forward(self, x):
         x = self.first(x).relu()
-        x = x.trunc()  # trunc
+        x = x.trunc()  # arm-lacks
+        x = x.erf()  # hexagon-lacks
         return self.second(x)
 
 
