@@ -34,9 +34,11 @@ def target_colours(
 
 
 def colours_of(seen: Seen) -> dict[str, str]:
-    """The same in each of its methods."""
-    names = (d.target for method in seen.methods for d in method.result.delegates)
+    """The same in each of its methods, and in a project that goes on from it."""
+    results = [method.result for method in seen.methods]
+    names = (name for result in results for name in result.plan.targets)
+    held = (delegate.target for result in results for delegate in result.delegates)
     asked = (node.requested for node in seen.result.nodes.values())
     plain = dict.fromkeys([PORTABLE, NOT_LOWERED], GREY)
-    targets = (name for name in dict.fromkeys(chain(names, asked)) if name not in plain)
+    targets = (name for name in dict.fromkeys(chain(names, held, asked)) if name not in plain)
     return dict(zip(targets, cycle(PALETTE))) | plain

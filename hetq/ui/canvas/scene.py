@@ -109,7 +109,7 @@ def _detail(view: View, item: Item) -> str:
     depth = len(node.scope)
     alone = depth and sum(other.scope[:depth] == node.scope for other in around) == 1
     name = _tail(node.module) if alone else node.origin or node.name
-    weight = max(node.weights, key=lambda tensor: tensor.nbytes, default=None)
+    weight = max(node.weights, key=lambda tensor: tensor.numel, default=None)
     return f"{name} · {text.shape(weight.shape)}" if weight else name
 
 

@@ -16,11 +16,11 @@ from torchao.quantization.pt2e.quantizer.composable_quantizer import ComposableQ
 class Npu(nn.Module):
     def __init__(self):
         super().__init__()
-        self.a, self.b = nn.Conv2d(3, 4, 1), nn.Conv2d(3, 4, 1)
+        self.a, self.b, self.c = (nn.Conv2d(3, 4, 1) for _ in range(3))
 
     def forward(self, x):
         rectified = self.a(x).relu()  # dropped-relu
-        return torch.cat([rectified, self.b(x)], 1)  # arm-cat
+        return torch.cat([rectified, self.b(x)], 1), self.c(x)  # arm-cat
 
 
 class Host(nn.Module):
@@ -38,9 +38,9 @@ class Mixed(nn.Module):
         self.npu, self.host, self.tail = Npu(), Host(), nn.Linear(4, 4)
 
     def forward(self, x):
-        features = self.npu(x)
+        features, extra = self.npu(x)
         pooled = nn.functional.max_pool2d(self.host(features), 2)  # decomposed-pool
-        return self.tail(pooled), features.trunc()  # after-the-boundary
+        return self.tail(pooled), extra.trunc()  # after-the-boundary
 
 
 def in_host(node):
