@@ -1,7 +1,6 @@
 """Quantizing, partitioning and compiling one region. This runs in a worker."""
 
 import gc
-import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -13,11 +12,18 @@ from torch.export import ExportedProgram
 from hetq.backends import Backend, DelegateCode, KernelBackend, Log
 from hetq.backends.blame import BackendRaised, OwnFault, backends_turn, described, own_turn
 from hetq.calibrate import observers
+from hetq.calibrate.replay import replayed
+from hetq.compile import repeats
+from hetq.compile.affine import with_kernels
 from hetq.compile.job import Lower
 from hetq.compile.kernels import convert
 from hetq.compile.ports import adopt_grids, integer_name, output_names, with_handoff
+from hetq.compile.prequantized import around
 from hetq.compile.quantize import Hazards, quantize
+from hetq.compile.recovery import rounding
+from hetq.compile.recovery.rows import LayerRows, weight_of
 from hetq.compile.rewrites import rewritten
+from hetq.compile.rewrites.embedding import with_integer_tables
 from hetq.compile.row_scales import as_it_runs
 from hetq.compile.verdicts import read_verdicts
 from hetq.compile.watching import Decided, lower_watched
@@ -27,7 +33,7 @@ from hetq.ir.capture import Capture
 from hetq.ir.float_model import FloatModel
 from hetq.ir.materialize import Materializer
 from hetq.ir.program import DELEGATE, Compiled, Kernels, Program, Ref, Step, Weight
-from hetq.ir.stored import float_values
+from hetq.ir.stored import packed
 from hetq.ir.tensors import Contents
 from hetq.jobs.worker import checkpoint
 from hetq.partition.answers import Answer, Cause, Lowered, Rejection, Verdicts
@@ -77,12 +83,11 @@ def _failure(error: BaseException, backend: str) -> Rejection:
 def _packed(answer: Answer, added: Mapping[str, Any]) -> Answer:
     if answer.lowered is None:
         return answer
-    # Pickling copies the new weights, so first let go of the graphs, which hold the float ones.
+    # Packing copies the new weights, so first let go of the graphs, which hold the float ones.
     if sum(getattr(item, "nbytes", 0) for item in added.values()) > _LARGE:
         forget_graphs()
         gc.collect()
-    contents = pickle.dumps(added, pickle.HIGHEST_PROTOCOL)
-    return replace(answer, lowered=replace(answer.lowered, contents=contents))
+    return replace(answer, lowered=replace(answer.lowered, contents=packed(added)))
 
 
 def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
@@ -91,10 +96,36 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
     with backends_turn():
         backend = region.adapter.create()
     source = model.region(region.units)
-    quantized, repairs, rewrites = prepare_region(job, source, contents, backend)
+    quantized, repairs, rewrites, recoveries = prepare_region(job, source, contents, backend)
     quantized = with_handoff(quantized, source.returned, region.handoff)
+    shape = repeats.Shape.of(region, quantized, repairs) if job.repeated and job.shortcuts else None
+    stamped = shape and repeats.stamped(shape, contents, job.key)
+    verdicts, edge = stamped or _compiled(job, quantized, contents, backend, repairs)
+    if edge is None:
+        return Answer(verdicts), {}
+    if shape and not stamped:
+        repeats.remember(shape, verdicts, edge, contents, backend)
+    kernelless = {step.origin or "": step.op for step in _portable(edge) if not has_kernel(step.op)}
+    lowered = Lowered(
+        as_it_runs(quantized, backend),
+        edge,
+        output_names(source.returned, region.handoff),
+        _delegates(edge, model, region.units, verdicts),
+        *_qparams(quantized, source),
+        repairs,
+        rewrites,
+        recoveries,
+        kernelless,
+        packed({}),
+    )
+    return Answer(verdicts, lowered), contents.added
 
-    log, verdicts = Log(), Verdicts()
+
+def _compiled(
+    job: Lower, quantized: Program, contents: Contents, backend: Backend, repairs: Mapping[str, str]
+) -> tuple[Verdicts, Program | None]:
+    """There is no program if the verdicts are all that is wanted."""
+    model, region, log, verdicts = job.stored.model, job.region, Log(), Verdicts()
 
     @own_turn()
     def watch(graph: fx.Graph, preserved: Callable[[fx.Node], bool]) -> None:
@@ -122,64 +153,63 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
                 manager = lower_watched(exported, backend, partitioner, watch)
             materializer.check_sizes()
     except Decided:
-        return Answer(verdicts), {}
+        return verdicts, None
     del exported  # which holds the float weights
-
-    edge = _capture_edge(
-        manager.exported_program(), quantized, contents, backend, log, kernels, job.key
-    )
-    kernelless = {step.origin or "": step.op for step in _portable(edge) if not has_kernel(step.op)}
-    lowered = Lowered(
-        as_it_runs(quantized, backend),
-        edge,
-        output_names(source.returned, region.handoff),
-        _delegates(edge, model, region.units, verdicts),
-        *_qparams(quantized, source),
-        repairs,
-        rewrites,
-        kernelless,
-        b"",
-    )
-    return Answer(verdicts, lowered), contents.added
+    lowered = manager.exported_program()
+    return verdicts, _capture_edge(lowered, quantized, contents, backend, log, kernels, job.key)
 
 
 def prepare_region(
     job: Lower, source: Program, contents: Contents, backend: Backend
-) -> tuple[Program, dict[str, str], dict[str, str]]:
-    """What the partitioner is shown, with what was repaired and what was rewritten, by op."""
-    quantized, repairs = _quantized(job, source, contents, backend)
+) -> tuple[Program, dict[str, str], dict[str, str], dict[str, list[str]]]:
+    """What the partitioner is shown, with its repairs, rewrites and recoveries."""
+    recoveries: dict[str, list[str]] = {}
+    model = job.stored.model
+    fixed = {name for name in source.by_name if model.units[name] in model.quantized}
+    quantized, repairs = around(
+        source, fixed, lambda r: _quantized(job, r, contents, backend, recoveries)
+    )
+    quantized = with_kernels(quantized, model, contents, backend)
     if not job.region.adapter.rewrites:
-        return quantized, repairs, {}
+        return quantized, repairs, {}, recoveries
 
     def sample() -> list[Any]:
         assert job.samples
-        return next(
-            float_values(job.stored.model, contents, list(source.inputs), job.samples.calls())
-        )
+        return next(replayed(job.stored, job.samples, list(source.inputs)))
 
     program, rewrites = rewritten(
         quantized, contents, job.region.adapter, sample if job.samples else None
     )
-    return program, repairs, rewrites
+    tied = {weight.key for step in job.stored.model.program.steps if (weight := weight_of(step))}
+    program, tables = with_integer_tables(program, contents, backend, tied)
+    return program, repairs, rewrites | tables, recoveries
 
 
 def _quantized(
-    job: Lower, source: Program, contents: Contents, backend: Backend
+    job: Lower,
+    source: Program,
+    contents: Contents,
+    backend: Backend,
+    recoveries: dict[str, list[str]],
 ) -> tuple[Program, dict[str, str]]:
+    """Adds to `recoveries`."""
     model = job.stored.model
-    if model.quantized:
-        return source, {}
     spared = {step.origin or "" for unit in job.region.spared for step in model.steps[unit]}
     if job.samples is None:
         return quantize(source, contents, backend, spared, Hazards(), observers.calibrate_blindly)
     samples, stats = job.samples, job.stats
 
     def inputs() -> Iterator[list[Any]]:
-        return float_values(model, contents, list(source.inputs), samples.calls())
+        return replayed(job.stored, samples, list(source.inputs))
 
     def calibrate(prepared: fx.GraphModule) -> None:
         observers.calibrate(prepared, source, stats, inputs)
         adopt_grids(prepared, source, job.region.handoff)
+        # One sample leaves none to judge by.
+        if samples.count > 1 and rounding.compensates(backend, backend.numerics.weight_bits or 32):
+            rows = LayerRows(job.stored, samples)
+            if helped := list(rounding.compensate(prepared, source, contents, backend, rows)):
+                recoveries[rounding.WHAT] = helped
 
     return quantize(source, contents, backend, spared, Hazards.of(source, stats), calibrate)
 
@@ -270,6 +300,10 @@ def _qparams(
             for user in quantized.users[step.name]:
                 if user.origin and user.origin != name:
                     inputs[user.origin][name] = step.qparams
+    for step in source.steps:  # the user's own, whatever kernel has taken its place
+        if step.base in ops.DEQUANTIZE and step.qparams and isinstance(step.args[0], Weight):
+            for user in source.users[step.name]:
+                inputs[user.origin or ""][step.args[0].name] = step.qparams
     # A folded batch norm has no step left; its value is that of the op before it.
     present = {step.origin for step in quantized.steps}
     for step in source.steps:

@@ -1,16 +1,18 @@
 """What goes to the lowering of one region, and what comes back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from hetq.backends.registry import Adapter
 from hetq.graph.model import QParams
 from hetq.ir.program import Program
+from hetq.jobs.blobs import Parcel
 
 Cause = Literal[
     "rejected",
     "guarded",
+    "fused",
     "undecomposed",
     "raised",
     "unrunnable",
@@ -104,10 +106,12 @@ class Lowered:
     """What was done to avoid a known fault, by op."""
     rewrites: Mapping[str, str]
     """What an op became, so that the target takes more of it."""
+    recoveries: Mapping[str, Sequence[str]]
+    """For each thing that was done to win back accuracy, its ops."""
     kernelless: Mapping[str, str]
     """The operator that is left with no runtime kernel, by op."""
-    contents: bytes = field(repr=False)
-    """The new weights and the compiled code, pickled: only workers open it."""
+    contents: Parcel = field(repr=False)
+    """The new weights and the compiled code."""
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,8 @@ def quantized_on_portable(now: PlacedModel) -> Iterator[Finding]:
         if _dequantized(edge, step) and any(u.base in ops.QUANTIZE for u in edge.users[step.name])
     }
     if nodes := tuple(name for name in names if name in now.requested):
-        offers = () if now.model.quantized else fixes.keep_in_float(now, nodes)
+        ours = [name for name in nodes if now.leaders[name] not in now.model.quantized]
+        offers = fixes.keep_in_float(now, ours) if ours else ()
         yield remarks.quantized_on_portable(now.graph, nodes, offers)
 
 
