@@ -40,7 +40,7 @@ def dangling_qdq(
         "no delegate. They run on portable kernels, so the runtime must link the quantized "
         "kernel library."
         if portable
-        else "a delegate with no other op, which costs a call and a float copy of the tensor."
+        else "a delegate that neither makes nor reads that tensor, which is copied in and out for it."
     )
     message = (
         f"{count(number, 'q/dq op')} next to {naming(graph, nodes)}{where} went into {outcome}"

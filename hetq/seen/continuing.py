@@ -34,9 +34,7 @@ def plan_of(trail: Trail, nodes: Mapping[str, Placement]) -> Plan:
         members[home if home in backends else PORTABLE].append(name)
     targets, placed, forms = dict[str, Target](), dict[str, list[str]](), _forms(trail)
     for backend, target in backends.items():
-        for rank, (scheme, ops) in enumerate(
-            _by_scheme(trail.graph, members[backend], forms, backend)
-        ):
+        for rank, (scheme, ops) in enumerate(_by_scheme(trail, members[backend], forms, backend)):
             name = f"{backend}-{scheme}" if rank else backend
             placed[name] = ops
             targets[name] = _like(target, scheme, [forms[op][1] for op in ops if op in forms])
@@ -74,15 +72,17 @@ def _forms(trail: Trail) -> dict[str, tuple[QParams | None, QParams | None]]:
 
 
 def _by_scheme(
-    graph: Graph,
+    trail: Trail,
     ops: list[str],
     forms: Mapping[str, tuple[QParams | None, QParams | None]],
     backend: str,
 ) -> list[tuple[str, list[str]]]:
     """The commonest first. The products decide, and any other op follows the one that it reads."""
-    kind = registry.kind_of(backend)
+    kind, graph = registry.kind_of(backend), trail.graph
 
     def scheme_of(op: str) -> str:
+        if trail.quantizers and not trail.quantized:  # the script stopped before it converted
+            return next(iter(kind.schemes))
         given, weight = forms.get(op, (None, None))
         bits = weight and (weight.qmax - weight.qmin).bit_length()
 
@@ -100,7 +100,7 @@ def _by_scheme(
         [op for op in ops if graph.nodes[op].macs] or [op for op in ops if op in forms] or ops
     )
     schemes = {op: scheme_of(op) for op in deciding}
-    [(usual, _)] = Counter(schemes.values()).most_common(1) or [(next(iter(kind.schemes)), 0)]
+    [(usual, _)] = Counter(schemes.values()).most_common(1) or [(scheme_of(""), 0)]
     groups: dict[str, list[str]] = {usual: []}
     for op in ops:
         near = (schemes[name] for name in graph.nodes[op].inputs if name in schemes)

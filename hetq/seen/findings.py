@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from hetq.graph.folding import QDQ
 from hetq.graph.model import Node
 from hetq.ir import ops
-from hetq.plan import PORTABLE
 from hetq.results import remarks
 from hetq.results.needs import Needs
 from hetq.results.result import Finding
 from hetq.results.wording import count, naming
-from hetq.seen.placing import Placed, base_of
+from hetq.seen.placing import Placed, base_of, together
 
 _MOST_KINDS = 8
 _FREE = "getitem", "et_view", "sym_size"
@@ -62,22 +61,29 @@ def _origins(now: Placed, nodes: list[Node]) -> tuple[str, ...]:
 
 
 def _dangling_qdq(now: Placed) -> Iterator[Finding]:
-    """Those at the program's own ends are how any integer backend takes and gives floats.
+    """Those that are in the delegate neither of their tensor's maker nor of a reader.
 
-    A later partitioner may take what an earlier one left, and make a delegate of nothing else.
+    A later partitioner may sweep up what an earlier one left. Those at the program's own ends are
+    how any integer backend takes and gives floats.
     """
-    working = {node.delegate for node in now.edge.ops if node.kind == "op"} - {None}
+    readers = (node for node in now.edge.ops if node.kind == "op")
+    routes = [now.route(reader, source) for reader in readers for source in reader.inputs]
+    at_home = {
+        node.name
+        for route in routes
+        for node in route
+        if together(node, *(end for end in (route[0], route[-1]) if end.kind == "op"))
+    }
     loose: dict[tuple[str, bool], set[str]] = defaultdict(set)
     beside: dict[tuple[str, bool], list[Node]] = defaultdict(list)
-    for reader in (node for node in now.edge.ops if node.kind == "op"):
-        for route in (now.route(reader, source) for source in reader.inputs):
-            sides = now.home(maker := route[0]), now.home(reader)
-            between = maker.kind == "op" and sides[0] != sides[1]
-            where = f", on the boundary from {sides[0]} to {sides[1]}," if between else ""
-            for node in route if maker.kind != "input" else ():
-                if node.kind in QDQ and node.delegate not in working:
-                    loose[key := (where, node.delegate is None)].add(node.name)
-                    beside[key] += [maker, reader]
+    for route in routes:
+        sides = now.home(maker := route[0]), now.home(route[-1])
+        between = maker.kind == "op" and sides[0] != sides[1]
+        where = f", on the boundary from {sides[0]} to {sides[1]}," if between else ""
+        for node in route if maker.kind != "input" else ():
+            if node.kind in QDQ and node.name not in at_home:
+                loose[key := (where, node.delegate is None)].add(node.name)
+                beside[key] += [maker, route[-1]]
     for (where, portable), names in loose.items():
         if nodes := _origins(now, beside[where, portable]):
             yield remarks.dangling_qdq(now.graph, nodes, len(names), where, portable)

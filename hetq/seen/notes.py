@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from hetq.graph.model import Graph
-from hetq.partition.answers import Verdicts
 from hetq.plan import PORTABLE, Target
 from hetq.results.accuracy import Accuracy
 from hetq.results.result import Delegate, Estimate, Finding
@@ -39,12 +38,21 @@ class Sharing:
 
 
 @dataclass(frozen=True, slots=True)
+class Refusal:
+    """Of an op, or of a part of it."""
+
+    reason: str
+    """A clause that can follow "because"."""
+    detail: str | None
+
+
+@dataclass(frozen=True, slots=True)
 class Turn:
     """What one partitioner made of the ops that were left to it."""
 
     party: Party
     target: str
-    verdicts: Verdicts = field(default_factory=Verdicts)
+    refusals: Mapping[str, Refusal] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -110,8 +110,8 @@ class Placed:
     def _boundary(self, route: list[Node]) -> Boundary:
         maker, reader = route[0], route[-1]
         # The conversions in a delegate are its own, and those on portable kernels lie between.
-        leaving = [n for n in route[:-1] if n is maker or _together(n, maker)][-1]
-        entering = [n for n in route[:-1] if not _together(n, reader)][-1]
+        leaving = [n for n in route[:-1] if n is maker or together(n, maker)][-1]
+        entering = [n for n in route[:-1] if not together(n, reader)][-1]
         given, taken = (_integers(node) for node in (leaving, entering))
         kind: BoundaryKind = "float"
         if given and taken:
@@ -122,7 +122,7 @@ class Placed:
             taken or (reader.delegate is not None and route[-2] is not entering),
         )
         own = leaving if not given else None, None if taken else route[route.index(entering) + 1]
-        converters = (n for n in route[1:-1] if n in own or not _together(n, maker, reader))
+        converters = (n for n in route[1:-1] if n in own or not together(n, maker, reader))
         return Boundary(
             maker.origin or "",
             self.home(maker),
@@ -154,7 +154,7 @@ def bare_plan(targets: Mapping[str, Target]) -> Plan:
     return Plan(targets={**targets, PORTABLE: Target(backend=PORTABLE)}, default=PORTABLE)
 
 
-def _together(node: Node, *others: Node) -> bool:
+def together(node: Node, *others: Node) -> bool:
     return node.delegate is not None and node.delegate in (other.delegate for other in others)
 
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from hetq.graph.model import Graph, Stage
-from hetq.partition.answers import Rejection
 from hetq.plan import PORTABLE
 from hetq.results.result import Finding, Placement
 from hetq.results.wording import naming
@@ -22,12 +21,15 @@ from hetq.seen.notes import (
     Afterword,
     Failure,
     Notes,
+    Refusal,
     Trail,
     Turn,
     latest,
 )
 from hetq.seen.placing import Placed, worst_first
 from hetq.seen.values import NOT_LOWERED, Method, Seen
+
+Refusals = list[tuple[str, Refusal]]
 
 
 def shown_trails(notes: Notes) -> list[int]:
@@ -138,69 +140,53 @@ def _asked(trail: Trail, op: str) -> Turn | None:
     return mistakes.meant_for(trail, op) or next(iter(trail.turns), None)
 
 
-def _refusals(
-    now: Placed, trail: Trail, after: Afterword, op: str
-) -> Iterator[tuple[Turn, Rejection, bool]]:
-    """From the one that was asked until the one that took it: why not, and whether only partly."""
+def _refusals(now: Placed, trail: Trail, after: Afterword, op: str) -> Iterator[tuple[str, Refusal]]:
+    """Of each target, from the one that was asked to the one that has the op."""
     asked, actual = _asked(trail, op), now.placements[op].actual
     left = any(piece.delegate is None for piece in now.pieces.get(op, ()))
     for number, turn in list(enumerate(trail.turns))[trail.turns.index(asked) if asked else 0 :]:
-        why = turn.verdicts.rejected.get(op) or turn.verdicts.partly.get(op)
-        if why and op in after.alone.get(number, ()):
-            why = replace(why, reason="an earlier partitioner took the nodes that it needs")
+        if (why := turn.refusals.get(op)) and (left or turn.target != actual):
+            if op in after.alone.get(number, ()):
+                why = replace(why, reason="an earlier partitioner took the nodes that it needs")
+            yield turn.target, why
         if turn.target == actual:
-            if why and left:
-                yield turn, why, True
             return
-        if why and not why.follows:
-            yield turn, why, False
 
 
 def _explained(
-    now: Placed,
-    trail: Trail,
-    placement: Placement,
-    refusals: list[tuple[Turn, Rejection, bool]],
-    error: str | None,
+    now: Placed, trail: Trail, placement: Placement, refusals: Refusals, error: str | None
 ) -> Placement:
-    asked, name = _asked(trail, placement.name), placement.name
+    asked, requested = _asked(trail, placement.name), placement.actual
     said = [
-        f"{'Partly on portable kernels' if partly else f'Not on {turn.target}'}, "
+        f"{'Partly on portable kernels' if target == placement.actual else f'Not on {target}'}, "
         f"because {why.reason}."
-        for turn, why, partly in refusals
+        for target, why in refusals
     ]
-    requested = placement.actual
-    if asked and name in now.pieces and placement.actual != NOT_LOWERED:
+    if asked and placement.name in now.pieces and placement.actual != NOT_LOWERED:
         requested = asked.target
         if requested != placement.actual and not said:
-            said = [f"Not on {requested}, because an earlier partitioner took it."]
+            taken = placement.delegate is not None
+            why = "another partitioner took it" if taken else "its partitioner left it"
+            said = [f"Not on {requested}, because {why}."]
     reason = " ".join(filter(None, [error, *said])) or None
     return replace(placement, requested=requested, reason=reason)
 
 
-def _turned_down(
-    now: Placed, refusals: Mapping[str, list[tuple[Turn, Rejection, bool]]]
-) -> Iterator[Finding]:
-    groups = defaultdict(list)
+def _turned_down(now: Placed, refusals: Mapping[str, Refusals]) -> Iterator[Finding]:
+    groups: dict[tuple[str, str, str], dict[str, Refusal]] = defaultdict(dict)
     for name, own in refusals.items():
-        for turn, why, partly in own:
-            groups[turn.target, why.reason, partly, now.placements[name].actual].append((name, why))
-    for (target, reason, partly, actual), members in sorted(
-        groups.items(), key=lambda g: -len(g[1])
-    ):
-        nodes, detail = tuple(name for name, _ in members), members[0][1].detail
-        outcome = {PORTABLE: " Left on portable kernels.", NOT_LOWERED: ""}.get(actual)
-        if partly:
+        for target, why in own:
+            groups[target, why.reason, now.placements[name].actual][name] = why
+    outcomes = {PORTABLE: " Left on portable kernels.", NOT_LOWERED: ""}
+    for (target, reason, actual), members in sorted(groups.items(), key=lambda g: -len(g[1])):
+        nodes = tuple(members)
+        kind, does = "rejected", "does not run"
+        outcome = outcomes.get(actual, f" Taken by {actual}.")
+        if actual == target:
+            kind, does = "partly-delegated", "runs only part of"
             outcome = " The rest runs on portable kernels."
-        yield Finding(
-            "warning",
-            "partly-delegated" if partly else "rejected",
-            nodes,
-            f"{target} {'runs only part of' if partly else 'does not run'} "
-            f"{naming(now.graph, nodes)}, because {reason}."
-            f"{f' Taken by {actual}.' if outcome is None else outcome}",
-            detail=detail,
-        )
+        message = f"{target} {does} {naming(now.graph, nodes)}, because {reason}.{outcome}"
+        yield Finding("warning", kind, nodes, message, detail=members[nodes[0]].detail)
 
 
 def _with_program(method: Method, pte: Path) -> Method:

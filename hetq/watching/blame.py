@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from hetq.ir import ops
 from hetq.ir.origin import origins
+from hetq.ir.program import Step
 from hetq.partition.bisect import Units, narrow
 from hetq.upstream.watching.graphs import running_node
 from hetq.watching import forks
@@ -36,16 +37,15 @@ def culprit_in(flow: Flow, frames: Frames) -> Units:
 def without_kernels(flow: Flow) -> Units:
     """The ops outside the delegates that the emitter has no out variant for."""
 
-    def lacks(node: fx.Node) -> bool:
+    def lacks(step: Step) -> bool:
         try:
-            getattr(node.target, "to_out_variant", str)()
+            getattr(ops.resolve(step.op), "to_out_variant", str)()
         except RuntimeError:
-            return ops.family_of(node.target) not in ("sym_size", "_local_scalar_dense")
+            return step.base not in ("sym_size", "_local_scalar_dense")
         return False
 
-    with flow.tracing():
-        found = origins(flow.edge.graph) if flow.edge else {}
-    return tuple(dict.fromkeys(op for node, op in found.items() if op and lacks(node)))
+    steps = flow.edge.program.steps if flow.edge else ()
+    return tuple(dict.fromkeys(step.origin for step in steps if step.origin and lacks(step)))
 
 
 def lowered_again(flow: Flow, turn: int, kept: Collection[str] | None) -> ExportedProgram:

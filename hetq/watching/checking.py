@@ -3,8 +3,8 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -13,17 +13,18 @@ import torch
 from executorch.runtime import Runtime
 from torch.export import ExportedProgram
 
+from hetq.analysis.verify.floors import shortfalls
 from hetq.analysis.verify.tally import Evaluation, Tally, compared
 from hetq.backends import registry, stock
 from hetq.backends.blame import described
-from hetq.backends.registry import Adapter
 from hetq.calibrate.samples import Samples
 from hetq.ir import ops
 from hetq.ir.float_model import SourceModel
 from hetq.ir.interpret import Interpreter
-from hetq.ir.program import DELEGATE, Program
+from hetq.ir.program import Compiled, Program
 from hetq.ir.roles import roles
 from hetq.ir.stored import Calls, Sample
+from hetq.plan import Require
 from hetq.results import remarks
 from hetq.results.result import Finding
 from hetq.run.loop import Run, laid_out
@@ -31,42 +32,39 @@ from hetq.run.runners import RUNNERS, weakest
 from hetq.run.segments import Segmented
 from hetq.run.sqnr import Divergence, Power
 from hetq.seen.notes import Trail
+from hetq.upstream.pt2.subclasses import with_plain_weights
 from hetq.upstream.runtime import has_kernel
 from hetq.upstream.torch_names import pytree
 from hetq.watching import blame, forks
-from hetq.watching.flow import Borrowed, Flow, target_of
+from hetq.watching.flow import Captured, Flow
 from hetq.watching.parties import listening
 
 _LEAST_SECONDS = 0.25
 _MOST_NARROWED = 3
 
 
-@dataclass(frozen=True)
-class _Lowered:
-    program: Program
-    contents: Borrowed
+class _Runnable:
+    """A lowered program, each of whose delegates has its simulation in it."""
 
-    @staticmethod
-    def of(flow: Flow, edge: ExportedProgram) -> "_Lowered":
-        held = {getattr(each, "backend_id", "") for each in edge.graph_module.children()}
-        for known in filter(None, map(stock.BY_ID.get, held)):
-            if known.simulator:
-                resolve_name(known.simulator)(edge)
-        return _Lowered(flow.capture(edge, contents := Borrowed()), contents)
+    def __init__(self, flow: Flow, edge: Captured) -> None:
+        self.targets, self.contents, self.program = edge.targets, edge.contents, edge.program
+        known = {call: stock.BY_NAME.get(each.backend) for call, each in edge.targets.items()}
+        # A delegate of a backend that hetq does not know can only be simulated.
+        self._adapters = {c: registry.adapter(edge.targets[c]) for c in known if known[c]}
+        self.runner = RUNNERS[None]
+        if all(known.values()):
+            self.runner = weakest(list(self._adapters.values()))
+        for simulator in {each.simulator for each in known.values() if each and each.simulator}:
+            resolve_name(simulator)(edge.original)
 
-    @cached_property
-    def adapters(self) -> Mapping[str, Adapter | None]:
-        """By call. A delegate of a backend that hetq does not know can only be simulated."""
-        calls = (step for step in self.program.steps if step.op == DELEGATE)
-        targets = {step.name: target_of(self.contents[step.args[0].key]) for step in calls}
-        return {
-            call: registry.adapter(target) if target.backend in stock.BY_NAME else None
-            for call, target in targets.items()
-        }
+            def anew(code: Compiled) -> Any:
+                return flow.compiled(edge.contents, edge.contents.modules[code.key])
+
+            steps = tuple(step.mapped(Compiled, anew) for step in edge.program.steps)
+            self.program = replace(edge.program, steps=steps)
 
     def segmented(self) -> Segmented:
-        known = {call: adapter for call, adapter in self.adapters.items() if adapter}
-        return Segmented(self.contents, known, portable_too=False)
+        return Segmented(self.contents, self._adapters, portable_too=False)
 
     def miscompiled(self, sample: Sample) -> dict[str, Divergence]:
         (segmented := self.segmented()).run(self.program, sample)
@@ -80,49 +78,53 @@ class _Lowered:
 def checked(flow: Flow, trail: Trail, pte: Path, seconds: float) -> dict[str, Any]:
     """The findings and the accuracy, on as many of the samples as that time allows."""
     assert flow.edge
-    lowered, source = _Lowered.of(flow, flow.edge), flow.source
-    if lacking := tuple(_without_kernels(flow, lowered.program)):
+    if lacking := tuple(_without_kernels(flow, flow.edge.program)):
         return {"findings": lacking}
+    source = flow.source
     if not isinstance(source, ExportedProgram) or not (flow.samples or source.example_inputs):
         return {}
     samples = flow.samples or [tuple(pytree.tree_leaves(source.example_inputs))]
-    floats = SourceModel(source)
-    model = floats.functional()
-    reference = Calls(model, model.program, Interpreter(floats.contents))
+    floats = SourceModel(with_plain_weights(source))
+    model, lowered = floats.functional(), _Runnable(flow, flow.edge)
     if _dtypes(lowered.program.inputs) != _dtypes(model.inputs):
         message = "The program takes other inputs than the model, so hetq has not run it."
-        return {"findings": (Finding("info", "input-note", (), message),)}
-    adapters = list(lowered.adapters.values())
-    runner = weakest(list(filter(None, adapters))) if all(adapters) else RUNNERS[None]
-    whole, segmented = runner.whole and pte.exists(), lowered.segmented()
-    run: Run = _on_runtime(pte, trail.name, lowered.program) if whole else _in(segmented, lowered)
-    tallies, miscompiled, end = [], dict[str, Divergence](), 0.0
-    # The simulation starts each call from the first state.
-    for number, sample in enumerate(samples[:1] if model.state else samples):
-        if number and time.monotonic() > end:
-            break
-        wanted = reference(sample)
-        try:
-            got = run(sample)[-len(wanted) :]
-        except Exception as error:
-            message = "The script's program does not load or run."
-            return {
-                "findings": (Finding("error", "will-not-run", (), message, None, described(error)),)
-            }
-        tallies.append(compared(number, roles(model), wanted, got))
-        if not number:
-            miscompiled, segmented.checking = segmented.miscompiled(), False
-            if whole and _strays(
-                Interpreter(lowered.contents).run(lowered.program, sample), wanted, got
-            ):
-                miscompiled = lowered.miscompiled(sample)
-            end = time.monotonic() + max(seconds, _LEAST_SECONDS)
+        return {"findings": (Finding("info", "not-checked", (), message),)}
+    reference, segmented = (
+        Calls(model, model.program, Interpreter(floats.contents)),
+        lowered.segmented(),
+    )
+    run: Run = partial(segmented.run, lowered.program)
+    if whole := lowered.runner.whole and pte.exists():
+        run = _on_runtime(pte, trail.name, lowered.program)
+    first = reference(samples[0])
+    try:
+        got = run(samples[0])[-len(first) :]
+    except Exception as error:
+        message = "The script's program does not load or run."
+        return {
+            "findings": (Finding("error", "will-not-run", (), message, None, described(error)),)
+        }
+    miscompiled, segmented.checking = segmented.miscompiled(), False
+    simulation = Interpreter(lowered.contents)
+    if whole and _strays(simulation.run(lowered.program, samples[0]), first, got):
+        miscompiled = lowered.miscompiled(samples[0])
+    tallies, end = (
+        [compared(0, roles(model), first, got)],
+        time.monotonic() + max(seconds, _LEAST_SECONDS),
+    )
+    # Run in segments, a program would start each call from its first state.
+    for number, sample in enumerate([] if model.state and not whole else samples[1:], 1):
+        if time.monotonic() < end:
+            tallies.append(
+                compared(number, roles(model), reference(sample), run(sample)[-len(first) :])
+            )
     given: Any = samples
     data = Evaluation(Samples(given, given, (), (), ()), None, held_out=False)
-    return {
-        "accuracy": data.accuracy(model, Tally.sum(tallies), runner.evidence),
-        "findings": tuple(_miscompiles(flow, trail, lowered, miscompiled, samples[0])),
-    }
+    accuracy = data.accuracy(model, Tally.sum(tallies), lowered.runner.evidence)
+    found = list(_miscompiles(flow, trail, lowered, miscompiled, samples[0]))
+    if not any(each.severity == "error" for each in found):
+        found += (Finding("error", s.kind, (), s.message) for s in shortfalls(accuracy, Require()))
+    return {"accuracy": accuracy, "findings": tuple(found)}
 
 
 def _dtypes(inputs: Mapping[str, Any]) -> list[Any]:
@@ -132,10 +134,6 @@ def _dtypes(inputs: Mapping[str, Any]) -> list[Any]:
 def _on_runtime(pte: Path, method: str, program: Program) -> Run:
     loaded = cache(lambda: Runtime.get().load_program(pte))
     return lambda sample: loaded().load_method(method).execute(laid_out(program, sample))
-
-
-def _in(segmented: Segmented, lowered: _Lowered) -> Run:
-    return lambda sample: segmented.run(lowered.program, sample)
 
 
 def _strays(simulated: Sequence[Any], floats: Sequence[Any], got: Sequence[Any]) -> bool:
@@ -161,9 +159,9 @@ def _without_kernels(flow: Flow, program: Program) -> Iterator[Finding]:
 
 
 def _miscompiles(
-    flow: Flow, trail: Trail, lowered: _Lowered, found: Mapping[str, Divergence], sample: Sample
+    flow: Flow, trail: Trail, lowered: _Runnable, found: Mapping[str, Divergence], sample: Sample
 ) -> Iterator[Finding]:
-    targets = dict(zip(lowered.adapters, (each.target for each in trail.delegates), strict=True))
+    targets = {call: target.backend for call, target in lowered.targets.items()}
     for number, (call, divergence) in enumerate(reversed(found.items())):
         nodes = lowered.ops_in(call)
         turns = [n for n, turn in enumerate(trail.turns) if turn.target == targets[call]]
@@ -178,7 +176,7 @@ def _miscompiles(
 def _is_wrong(flow: Flow, turn: int, kept: tuple[str, ...], sample: Sample) -> bool:
     def trial(_: object) -> bool:
         with listening(flow.log):
-            lowered = _Lowered.of(flow, blame.lowered_again(flow, turn, kept))
+            lowered = _Runnable(flow, flow.capture(blame.lowered_again(flow, turn, kept)))
         found = lowered.miscompiled(sample).items()
         return any(each.wrong and set(lowered.ops_in(call)) <= set(kept) for call, each in found)
 

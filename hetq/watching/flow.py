@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -22,11 +23,17 @@ from hetq.ir.stored import Sample
 from hetq.ir.tensors import Contents
 from hetq.plan import Target
 from hetq.results.result import Delegate
+from hetq.upstream.pt2.subclasses import with_plain_weights
 from hetq.upstream.watching.graphs import ancestors
 
 
 class Borrowed(Contents):
     """Refers to each tensor where it is, without hashing or copying it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.modules: dict[str, Any] = {}
+        """Each delegate's own, by its key."""
 
     def add(self, tensor: torch.Tensor, name: str, parameter: bool = False) -> Weight:
         self.added[key := str(id(tensor))] = tensor
@@ -49,6 +56,23 @@ def target_of(delegate: Any) -> Target:
     return stock.target_of(delegate.backend_id, specs)
 
 
+@dataclass(frozen=True)
+class Captured:
+    """A program as it was. Emitting changes the original in place."""
+
+    original: Any
+    program: Program
+    contents: Borrowed
+
+    @cached_property
+    def calls(self) -> dict[str, Compiled]:
+        return {step.name: step.args[0] for step in self.program.steps if step.op == DELEGATE}
+
+    @cached_property
+    def targets(self) -> dict[str, Target]:
+        return {call: target_of(self.contents[code.key]) for call, code in self.calls.items()}
+
+
 @dataclass(eq=False)
 class Flow:
     source: ExportedProgram | fx.GraphModule
@@ -61,13 +85,14 @@ class Flow:
     """What was given to `to_edge`."""
     turns: list[tuple[Any, ExportedProgram]] = field(default_factory=list)
     """Each partitioner, with the program that it was given."""
-    edge: ExportedProgram | None = None
+    edge: Captured | None = None
     emitted: Any = None
     log: Log = field(default_factory=Log)
 
     @staticmethod
     def of(source: ExportedProgram | fx.GraphModule) -> "Flow":
-        program = program_of(source, Capture(Borrowed(), original=True))
+        plain = with_plain_weights(source) if isinstance(source, ExportedProgram) else source
+        program = program_of(plain, Capture(Borrowed(), original=True))
         return Flow(source, source.graph, program, describe(program))
 
     def again(self) -> "Flow":
@@ -90,50 +115,44 @@ class Flow:
         finally:
             TRACER.reset(token)
 
-    def capture(self, made: ExportedProgram | fx.GraphModule, contents: Contents) -> Program:
-        def compiled(module: Any) -> Any:
-            if not hasattr(module, "processed_bytes"):
-                return module
-            data, named, log = (
-                bytes(module.processed_bytes),
-                module.named_data_store_output,
-                self.log,
-            )
-            parts = module.compile_specs, named, module.scratch_specs, log.runnable.get(data)
-            contents.added[key := str(id(module))] = DelegateCode(module.backend_id, data, *parts)
-            body = Capture(contents).exported(module.original_module)
-            if known := stock.BY_ID.get(module.backend_id):
-                body = as_it_runs(body, known.backend())
-            size = len(data) + sum(map(len, named.buffers if named else ()))
-            return Compiled(key, body, size, log.rescales.get(data, ()), log.estimates.get(data))
-
+    def capture(self, made: ExportedProgram | fx.GraphModule) -> Captured:
+        contents = Borrowed()
         with self.tracing():
-            program = program_of(made, Capture(contents, foreign=compiled))
-        names = list(self.program.inputs)
-        return program.with_inputs(names) if len(names) == len(program.inputs) else program
+            program = program_of(made, Capture(contents, foreign=partial(self.compiled, contents)))
+        if len(names := list(self.program.inputs)) == len(program.inputs):
+            program = program.with_inputs(names)
+        return Captured(made, program, contents)
+
+    def compiled(self, contents: Borrowed, module: Any) -> Any:
+        """The first argument of a delegate's call."""
+        if not hasattr(module, "processed_bytes"):
+            return module
+        data, named, log = bytes(module.processed_bytes), module.named_data_store_output, self.log
+        parts = module.compile_specs, named, module.scratch_specs, log.runnable.get(data)
+        contents.added[key := str(id(module))] = DelegateCode(module.backend_id, data, *parts)
+        contents.modules[key] = module
+        with self.tracing():
+            body = Capture(contents).exported(module.original_module)
+        if known := stock.BY_ID.get(module.backend_id):
+            body = as_it_runs(body, known.backend())
+        size = len(data) + sum(map(len, named.buffers if named else ()))
+        rescales = (each for each in log.rescales.get(data, ()) if each.node in self.graph.nodes)
+        return Compiled(key, body, size, tuple(rescales), log.estimates.get(data))
 
     def described(self, made: ExportedProgram | fx.GraphModule) -> Graph:
-        return describe(self.capture(made, Borrowed()), self.graph)
+        return describe(self.capture(made).program, self.graph)
 
     def lowering(self, edge: ExportedProgram) -> dict[str, Any]:
         """The fields of a `Trail` that an Edge program decides."""
-        self.edge, program = edge, self.capture(edge, contents := Borrowed())
-        calls = {step.name: step.args[0] for step in program.steps if step.op == DELEGATE}
-        targets = {name: target_of(contents[code.key]) for name, code in calls.items()}
-        flat, held_by = inlined(program)
-        indices = {name: index for index, name in enumerate(calls)}
+        self.edge = now = self.capture(edge)
+        flat, held_by = inlined(now.program)
+        indices = {name: index for index, name in enumerate(now.calls)}
         delegates = {name: indices[call.name] for name, call in held_by.items()}
-        known = self.program.by_name
         return {
             "edge": describe(flat, self.graph, delegates),
             "delegates": tuple(
-                Delegate(
-                    targets[name].backend,
-                    (),
-                    code.nbytes,
-                    tuple(each for each in code.rescales if each.node in known),
-                )
-                for name, code in calls.items()
+                Delegate(now.targets[name].backend, (), code.nbytes, code.rescales)
+                for name, code in now.calls.items()
             ),
-            "estimates": tuple(code.estimate for code in calls.values() if code.estimate),
+            "estimates": tuple(code.estimate for code in now.calls.values() if code.estimate),
         }

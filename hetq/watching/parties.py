@@ -12,7 +12,7 @@ from hetq.backends import Backend, Log, registry, stock
 from hetq.compile.verdicts import read_verdicts
 from hetq.ir.float_model import FloatModel
 from hetq.plan import Target
-from hetq.seen.notes import Party, Sharing, Turn
+from hetq.seen.notes import Party, Refusal, Sharing, Turn
 from hetq.upstream.watching.graphs import annotating_intercepted, specs_of
 from hetq.watching.flow import Flow, target_of
 
@@ -96,7 +96,12 @@ def turn_of(flow: Flow, partitioner: Any, tagged: fx.Graph, target: Target, log:
     model = FloatModel(flow.program, {}, ())
     with flow.tracing():
         verdicts = read_verdicts(tagged, model, list(model.reads), backend, log, _never, {})
-    return Turn(party_of(partitioner), target.backend, verdicts)
+    refusals = {
+        op: Refusal(why.reason, why.detail)
+        for op, why in {**verdicts.rejected, **verdicts.partly}.items()
+        if not why.follows
+    }
+    return Turn(party_of(partitioner), target.backend, refusals)
 
 
 def _never(node: fx.Node) -> bool:

@@ -231,16 +231,28 @@ class Recorder:
 
     def _lowered(self, manager: Any, lowered: bool) -> dict[str, int]:
         """Notes each method's Edge program, and gives its trail."""
-        numbers, names = {}, [trail.name for trail in self._notes.trails]
+        numbers = {}
         for method in sorted(manager.methods):
             edge = manager.exported_program(method)
-            own = (n for n, f in enumerate(self._flows) if names[n] == method and f.aten)
-            fitting = [n for n in own if self._flows[n].led_to(edge.graph)]
-            numbers[method] = number = fitting[-1] if fitting else self._number(edge)
-            flow, names = self._flows[number], [*names, method]
-            news = {} if flow.edge is edge else flow.lowering(edge)
+            flow = self._flows[number := self._trail_of(method, edge)]
+            news = {} if flow.edge and flow.edge.original is edge else flow.lowering(edge)
             self._change(number, name=method, lowered=lowered, **news)
+            numbers[method] = number
         return numbers
+
+    def _trail_of(self, method: str, edge: ExportedProgram) -> int:
+        """A program that a partitioner has been given before begins a branch."""
+        known = reversed(list(enumerate(zip(self._flows, self._notes.trails, strict=True))))
+        own = [(n, flow, trail) for n, (flow, trail) in known if trail.name == method and flow.aten]
+        for number, flow, trail in own:
+            if flow.edge and flow.edge.original is edge:
+                return number
+            for turn in (n for n, (_, given) in enumerate(flow.turns) if given is edge):
+                branch = self._add(replace(flow, turns=flow.turns[:turn], edge=None, emitted=None))
+                self._change(branch, **vars(replace(trail, turns=trail.turns[:turn])))
+                return branch
+        fitting = [number for number, flow, _ in own if flow.led_to(edge.graph)]
+        return fitting[0] if fitting else self._number(edge)
 
     def _aim(self, number: int, target: Any) -> None:
         trail = self._notes.trails[number]

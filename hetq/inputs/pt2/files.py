@@ -15,7 +15,10 @@ _EXPORT = (
     "a function that returns (module, example_inputs) as file.py:function."
 )
 _CHECKPOINT = f"a state dict or a checkpoint, which has weights but no graph. {_EXPORT}"
-_LOWERED = "an ExecuTorch program, which is lowered already. Bring the .pt2 that it came from."
+_LOWERED = (
+    "an ExecuTorch program, which is lowered already. Bring the .pt2 that it came from, or look "
+    "at it with hetq inspect or in the app."
+)
 _DATA = "a NumPy file. Give it as the data, and a .pt2 as the model."
 
 _BY_MEMBER = {

@@ -119,6 +119,8 @@ class Tab:
             self._reset()
             if old.sketch and now.load_error and now.model:
                 self.dialog = Dialog("open", {"sources": old.sources, "submitted": True})
+        elif now.seen and now.load_error and not old.load_error and not self.dialog:
+            self.say(now.load_error, "error")
         elif old.sketch and now.project:
             self._leave_sketch()
         if now.project is None:
