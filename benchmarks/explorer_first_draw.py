@@ -11,6 +11,7 @@ import argparse
 import compileall
 import json
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -28,6 +29,7 @@ class Tool(NamedTuple):
     drawn: str
     """A selector that matches once the graph is on screen."""
     takes_model_in_url: bool = False
+    python: str = sys.executable
 
 
 TOOLS = {
@@ -58,7 +60,7 @@ def first_draw(chromium: Browser, tool: Tool, model: Path, cold: bool, picture: 
         page.context.add_cookies([{"name": "consent", "value": "1", "url": "http://127.0.0.1"}])
         page.add_init_script(_WATCH % json.dumps(tool.drawn))
         start = time.perf_counter()
-        with server(tool.code, model) as (url, process):
+        with server(tool.code, model, tool.python) as (url, process):
             if tool.takes_model_in_url:
                 url += "/?data=" + quote(json.dumps({"models": [{"url": str(model)}]}))
             if not cold:

@@ -51,7 +51,9 @@ def new_page(chromium: Browser) -> Iterator[Page]:
 
 
 @contextmanager
-def server(code: str, model: Path) -> Iterator[tuple[str, psutil.Process]]:
+def server(
+    code: str, model: Path, python: str = sys.executable
+) -> Iterator[tuple[str, psutil.Process]]:
     """Runs `code`, with `{model}` and `{port}` filled in, and waits until it listens."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -59,7 +61,7 @@ def server(code: str, model: Path) -> Iterator[tuple[str, psutil.Process]]:
     saved = tempfile.TemporaryDirectory()
     env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
     process = subprocess.Popen(
-        [sys.executable, "-c", _LOOPBACK_ONLY + code.format(model=str(model), port=port)],
+        [python, "-c", _LOOPBACK_ONLY + code.format(model=str(model), port=port)],
         env=env | {"HETQ_DATA_DIR": saved.name},
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

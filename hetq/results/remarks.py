@@ -40,7 +40,7 @@ def dangling_qdq(
         "no delegate. They run on portable kernels, so the runtime must link the quantized "
         "kernel library."
         if portable
-        else "a delegate that neither makes nor reads that tensor, which is copied in and out for it."
+        else "a delegate that neither makes nor reads the tensor, so it is copied for nothing."
     )
     message = (
         f"{count(number, 'q/dq op')} next to {naming(graph, nodes)}{where} went into {outcome}"

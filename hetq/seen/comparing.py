@@ -72,9 +72,9 @@ def against(script: Method, project: "Project") -> Comparison:
     both = {name: each for name, each in theirs.nodes.items() if name in nodes}
     found = compare(replace(theirs, nodes=both), replace(ours, nodes=nodes))
     rows = [row for row in found.measures if row.name in _SHOWN]
-    if any(accuracies := [each.accuracy for each in (theirs, ours)]):
-        rows.append(Row("Samples", *(str(a.samples) if a else "–" for a in accuracies), ""))
-        rows.append(Row("Run on", *(a.measured_on if a else "–" for a in accuracies), ""))
+    for name, figure in (("Samples", "samples"), ("Run on", "measured_on")):
+        first, second = (str(getattr(each.accuracy, figure, "–")) for each in (theirs, ours))
+        rows.append(Row(name, first, second, ""))
     return Comparison(found.moves, (*rows, *_times(script, project, ours)))
 
 
@@ -105,4 +105,5 @@ def _runs_here(result: Result) -> bool:
 
 def _row(name: str, first: float | None, second: float | None) -> Row:
     change = f"{second / first - 1:+.0%}" if first and second else ""
-    return Row(name, *(duration(each) if each else "–" for each in (first, second)), change)
+    before, after = (duration(each) if each else "–" for each in (first, second))
+    return Row(name, before, after, change)

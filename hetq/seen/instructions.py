@@ -118,8 +118,8 @@ class Instructions:
     def _qparams(self, kind: NodeKind, args: Sequence[int]) -> QParams:
         [integers] = self._tensors("", args[-1:] if kind == "quantize" else args[:1])
         scale, zero, low, high = map(self.literal, args[1:5])
-        fixed = ((), ()) if scale is None else ((float(scale),), (int(zero),))
-        return QParams(integers.dtype, *fixed, int(low), int(high))
+        scales, zeros = ((), ()) if scale is None else ((float(scale),), (int(zero),))
+        return QParams(integers.dtype, scales, zeros, int(low), int(high))
 
     def _delegate(self, args: Sequence[int], backend: str, inside: Unpacked | None) -> None:
         index = len(self.delegates)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from struct import unpack_from
-from typing import Any
 
 from hetq.analysis.fitting import microcontroller
 from hetq.analysis.needs import fitting_devices
@@ -125,11 +124,10 @@ class _Program:
         targets = {target.backend: target for target in _targets(delegates)}
         adapters = {n: registry.adapter(t) for n, t in targets.items() if n in stock.BY_NAME}
         small = "cortex_m" in kernels or microcontroller(bare_plan(targets), adapters)
-        working, stored = ("sram", "flash") if small else ("dram", "dram")
         needs = Needs(
             tuple(sorted({delegate.id for delegate in delegates})),
             {library: tuple(names) for library, names in sorted(kernels.items())},
-            tuple(each for each in self._holdings(plans, working, stored) if each.nbytes),
+            tuple(each for each in self._holdings(plans, bool(small)) if each.nbytes),
             tuple(targets),
             inputs=(),
             outputs=(),
@@ -138,7 +136,9 @@ class _Program:
         unknown = len(adapters) < len(targets)
         return needs if unknown else replace(needs, devices=fitting_devices(needs, adapters))
 
-    def _holdings(self, plans: Sequence[Table], working: Any, stored: Memory) -> Iterator[Holding]:
+    def _holdings(self, plans: Sequence[Table], small: bool) -> Iterator[Holding]:
+        working: Memory = "sram" if small else "dram"
+        stored: Memory = "flash" if small else "dram"
         # The first buffer is reserved.
         yield Holding("arena", working, sum(sum(p.non_const_buffer_sizes[1:]) for p in plans))
         inline = [each.storage for each in self.saved.constant_buffer]

@@ -140,7 +140,9 @@ def _asked(trail: Trail, op: str) -> Turn | None:
     return mistakes.meant_for(trail, op) or next(iter(trail.turns), None)
 
 
-def _refusals(now: Placed, trail: Trail, after: Afterword, op: str) -> Iterator[tuple[str, Refusal]]:
+def _refusals(
+    now: Placed, trail: Trail, after: Afterword, op: str
+) -> Iterator[tuple[str, Refusal]]:
     """Of each target, from the one that was asked to the one that has the op."""
     asked, actual = _asked(trail, op), now.placements[op].actual
     left = any(piece.delegate is None for piece in now.pieces.get(op, ()))

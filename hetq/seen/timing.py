@@ -1,17 +1,22 @@
 """An ETDump laid over a program that hetq did not build."""
 
+from __future__ import annotations
+
 import os
 from collections import Counter
 from collections.abc import Sequence
 from statistics import median
+from typing import TYPE_CHECKING
 
 from hetq.analysis.cost import Trace
 from hetq.errors import InputError
 from hetq.graph.folding import QDQ
 from hetq.plan import PORTABLE
 from hetq.results.costs import Costs, Figure, Span, SpanKind
-from hetq.seen.values import Method, Seen
 from hetq.upstream.etdump import Instruction, runs
+
+if TYPE_CHECKING:
+    from hetq.seen.values import Method, Seen
 
 _NANOSECONDS = 1000.0
 

@@ -162,7 +162,7 @@ def _miscompiles(
     flow: Flow, trail: Trail, lowered: _Runnable, found: Mapping[str, Divergence], sample: Sample
 ) -> Iterator[Finding]:
     targets = {call: target.backend for call, target in lowered.targets.items()}
-    for number, (call, divergence) in enumerate(reversed(found.items())):
+    for number, (call, divergence) in enumerate(sorted(found.items(), key=lambda each: each[1].db)):
         nodes = lowered.ops_in(call)
         turns = [n for n, turn in enumerate(trail.turns) if turn.target == targets[call]]
         if divergence.wrong and turns and number < _MOST_NARROWED:

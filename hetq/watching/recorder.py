@@ -74,7 +74,8 @@ class Recorder:
             return made
         finally:
             with self._own_turn():
-                steps and steps.close()
+                if steps:
+                    steps.close()
             self._within = outer
             self._busy.release()
 

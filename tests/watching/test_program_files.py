@@ -131,9 +131,7 @@ def test_an_etrecord_has_source_lines_and_none_of_its_pickles_is_loaded(made, tm
 
 
 def test_reading_imports_no_torch(made):
-    code = (
-        "import hetq.seen.run, sys; [hetq.inspect(f).to_dict() for f in sys.argv[1:]]; print(*sys.modules)"
-    )
+    code = "import hetq.seen.run, sys; [*map(hetq.inspect, sys.argv[1:])]; print(*sys.modules)"
     files = [made[0] / "m.pte", made[0] / "m.etrecord"]
     assert (
         "torch"

@@ -29,8 +29,8 @@ def _nodes(block: Table) -> Iterator[Node]:
     tensors = {tensor.name: tensor for tensor in map(_tensor, block.tensors)}
     makers = {name: str(position) for position, name in enumerate(block.inputs)}
     first_output = len(block.inputs)
-    for name, position in makers.items():
-        yield Node(position, "input", outputs=(tensors[name],))
+    for name, label in makers.items():
+        yield Node(label, "input", outputs=(tensors[name],))
     calls = (call for call in block.operators if call.op not in ("CONST", "CONST_SHAPE"))
     for position, call in enumerate(calls):
         base, operands, results = call.op.lower(), call.inputs, call.outputs

@@ -106,9 +106,10 @@ def _qparams(tensor: Tensor, grid: Table | None) -> QParams | None:
     """Only weights have a scale for each channel."""
     if grid is None or grid.kind not in ("PerTensorQuant", "PerTokenDynamicQuant"):
         return None
-    scales = ((grid.scale,), (grid.zero_point,)) if grid.kind == "PerTensorQuant" else ((), ())
     low = 0 if tensor.dtype == "uint8" else -128
-    return QParams(tensor.dtype, *scales, low, low + 255)
+    if grid.kind == "PerTensorQuant":
+        return QParams(tensor.dtype, (grid.scale,), (grid.zero_point,), low, low + 255)
+    return QParams(tensor.dtype, (), (), low, low + 255)
 
 
 def _macs(op: Table, given: list[Tensor], output: Tensor) -> int:

@@ -77,6 +77,7 @@ def _replaced(kind: type, name: str, handler: Callable[..., Any]) -> Iterator[No
 
 
 def _subclasses(kind: type) -> Iterator[type]:
+    each: type
     for each in kind.__subclasses__():
         yield each
         yield from _subclasses(each)
