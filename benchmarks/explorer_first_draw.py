@@ -48,7 +48,8 @@ TOOLS = {
 _LOADED = {"hetq loaded": Tool(HETQ, "[data-target]")}
 # Reports after the frame in which the selector matches. Netron asks before it draws a large graph.
 _WATCH = """(function watch() {
-    document.querySelector("body.notification #message-button")?.click();
+    const asked = document.querySelector("body.notification #message-button");
+    if (asked?.innerText !== "Cancel") asked?.click();
     if (document.querySelector(%s)) setTimeout(() => console.log("first draw"));
     else requestAnimationFrame(watch);
 })()"""

@@ -9,7 +9,7 @@ from typing import Any
 from hetq.backends import Backend, Log, registry
 from hetq.graph.model import Graph
 from hetq.plan import Target
-from hetq.upstream.flatbuffer import root
+from hetq.upstream.formats.flatbuffer import root
 
 Specs = Mapping[str, bytes]
 """A delegate's compile specs."""

@@ -21,7 +21,7 @@ from hetq.seen import findings
 from hetq.seen.placing import Placed, bare_plan
 from hetq.seen.pte import with_origins
 from hetq.seen.values import Call, Method, Seen
-from hetq.upstream.etrecord import EDGE, IDENTIFIER, edge_program
+from hetq.upstream.formats.etrecord import EDGE, IDENTIFIER, edge_program
 
 
 def read_etrecord(path: Path) -> Seen:

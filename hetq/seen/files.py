@@ -22,7 +22,7 @@ def is_program(source: str) -> bool:
 
 def inspect(source: str | os.PathLike[str]) -> Seen:
     """Reads a `.pte` or an ETRecord. Nothing in the file is run."""
-    from hetq.upstream.flatbuffer import Exhausted
+    from hetq.upstream.formats.flatbuffer import Exhausted
 
     require_path(path := Path(os.path.expanduser(source)))  # noqa: PTH111
     if not path.is_file():
@@ -46,7 +46,7 @@ def inspect(source: str | os.PathLike[str]) -> Seen:
 
 
 def _kind(path: Path) -> str | None:
-    from hetq.upstream.etrecord import IDENTIFIER
+    from hetq.upstream.formats.etrecord import IDENTIFIER
 
     try:
         with path.open("rb") as file:

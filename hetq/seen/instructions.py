@@ -10,7 +10,7 @@ from hetq.graph.model import Graph, Node, NodeKind, QParams, Tensor
 from hetq.inputs.limits import check_ops
 from hetq.ir import ops
 from hetq.seen.values import Call
-from hetq.upstream.flatbuffer import Table
+from hetq.upstream.formats.flatbuffer import Table
 
 _DTYPES = {
     "BYTE": ("uint8", 8),

@@ -22,7 +22,7 @@ from hetq.seen import findings
 from hetq.seen.instructions import Instructions, tensor_of
 from hetq.seen.placing import Placed, bare_plan
 from hetq.seen.values import Method, Seen
-from hetq.upstream.flatbuffer import Table, root
+from hetq.upstream.formats.flatbuffer import Table, root
 
 IDENTIFIER = b"ET12"
 

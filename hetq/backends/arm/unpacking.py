@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from hetq.backends.stock import Unpacked
 from hetq.graph.model import Graph, Node, Tensor
-from hetq.upstream.flatbuffer import Table, root
+from hetq.upstream.formats.flatbuffer import Table, root
 
 _FLOATS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _BITS = {"int4": 4, "int16": 16, "int32": 32, "int48": 48, "int64": 64, "fp32": 32}

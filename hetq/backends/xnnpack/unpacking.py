@@ -10,7 +10,7 @@ from typing import Any
 
 from hetq.backends.stock import Unpacked
 from hetq.graph.model import Graph, Node, NodeKind, QParams, Tensor
-from hetq.upstream.flatbuffer import Table, root
+from hetq.upstream.formats.flatbuffer import Table, root
 
 _NO_VALUE = 2**32 - 1
 _TYPES = {

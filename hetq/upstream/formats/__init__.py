@@ -1,0 +1,1 @@
+"""The files that ExecuTorch writes, read without torch."""

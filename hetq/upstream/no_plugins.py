@@ -1,0 +1,9 @@
+"""Importing this keeps pydantic from searching every installed package for plug-ins.
+
+That search is a fifth of the time that the command line takes to start. pydantic's own switch is
+an environment variable, which a watched script would inherit.
+"""
+
+from pydantic.plugin import _loader
+
+_loader._plugins = {}
