@@ -17,7 +17,6 @@ from hetq.seen.notes import (
     PROGRAM,
     SAMPLES,
     Afterword,
-    Failure,
     Journal,
     Notes,
     Trail,
@@ -34,17 +33,20 @@ def write(
     folder: Path,
     flows: Sequence[Flow],
     notes: Notes,
-    failure: Failure | None,
+    replay: bool,
     seconds: float,
     keep: bool,
 ) -> None:
-    """Each step is written before the next begins, since any may crash."""
+    """Each step is written before the next begins, since any may crash.
+
+    With `replay`, a partitioner that did not finish is run again, to find the op to blame.
+    """
     journal, shown = Journal(folder / AFTERWORDS), shown_trails(notes)
     words = {number: Afterword() for number in shown}
     for number in shown:
         flow, trail, own = flows[number], notes.trails[number], folder / str(number)
         own.mkdir(exist_ok=True)
-        for doing, step in _steps(flow, trail, own, failure, seconds * _SHARE / len(shown), keep):
+        for doing, step in _steps(flow, trail, own, replay, seconds * _SHARE / len(shown), keep):
             journal.write(words := words | {number: replace(words[number], doing=doing)})
             signal.alarm(forks.patience())
             try:
@@ -58,7 +60,7 @@ def write(
 
 
 def _steps(
-    flow: Flow, trail: Trail, folder: Path, failure: Failure | None, seconds: float, keep: bool
+    flow: Flow, trail: Trail, folder: Path, replay: bool, seconds: float, keep: bool
 ) -> Iterator[tuple[str, Callable[[], dict[str, Any] | None]]]:
     def write_program() -> None:
         with (folder / PROGRAM).open("wb") as file:
@@ -73,7 +75,7 @@ def _steps(
         yield "writing the program", write_program
     if keep and isinstance(flow.source, ExportedProgram):
         yield "saving the model and its samples", lambda: _save(flow, folder)
-    if failure and not failure.nodes and flow.turns and not trail.lowered:
+    if replay and flow.turns and not trail.lowered:
         yield "looking for the op to blame", lambda: {"culprits": blame.replay(flow)}
     if len(flow.turns) > 1:
         yield "asking each partitioner by itself", lambda: _asked_again(flow, trail)

@@ -10,13 +10,18 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from hetq.files import write_atomically
+
 CAN_FORK = hasattr(os, "fork")
-_LOCK = "lock"
+_LOCK, _STATUS = "lock", "status"
+_TO_HEAR = 30
+"""Seconds that a copy waits to be told how its process died."""
 
 
 def patience() -> int:
@@ -42,7 +47,9 @@ def fork(folder: Path, work: Callable[[], None]) -> None:
             os._exit(0)
 
 
-def wait_for_forks(folder: Path) -> None:
+def wait_for_forks(folder: Path, status: int = 0) -> None:
+    """`status` is that of the process that they are copies of."""
+    write_atomically(folder / _STATUS, str(status).encode(), sync=False)
     if CAN_FORK:
         import fcntl
 
@@ -51,14 +58,21 @@ def wait_for_forks(folder: Path) -> None:
 
 
 @contextmanager
-def standing_by(folder: Path, work: Callable[[], None]) -> Iterator[None]:
-    """A copy from before the block does the work, but only if this process dies inside it."""
+def standing_by(folder: Path, work: Callable[[bool], None]) -> Iterator[None]:
+    """A copy from before the block does the work, but only if this process dies inside it.
+
+    `work` is told whether that was its own doing. A killed one may have hung or filled the memory.
+    """
     news, tell = os.pipe()
 
     def wait() -> None:
         os.close(tell)
         if not os.read(news, 1):
-            work()
+            signal.alarm(_TO_HEAR)
+            while not (folder / _STATUS).exists():
+                time.sleep(0.02)
+            status = int((folder / _STATUS).read_text())
+            work(-status not in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL))
 
     try:
         fork(folder, wait)

@@ -35,5 +35,5 @@ def run_script(script: str, arguments: Sequence[str], folder: Path, *, keep: boo
         finally:
             signal.signal(signal.SIGINT, usual)
             process.terminate()
-    wait_for_forks(folder)
+    wait_for_forks(folder, status)
     return read_run(folder, path.name, status)

@@ -63,4 +63,5 @@ def open_pt2(path: Path) -> Iterator[Pt2]:
 def _refuse(path: Path, kind: str | None) -> NoReturn:
     if path.suffix == ".py":
         kind = f"Python source. Name the function that makes the model: {path}:FUNCTION."
+        kind += f" Or, if it exports and lowers a model itself, run hetq watch {path}."
     raise InputError(f"{path.name} is {kind or f'not a .pt2 file. {_EXPORT}'}")
