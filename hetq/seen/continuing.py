@@ -16,7 +16,7 @@ from hetq.results.result import Placement
 from hetq.saving import Sources
 from hetq.seen.mistakes import meant_for
 from hetq.seen.notes import MODEL, SAMPLES, Trail
-from hetq.seen.values import NOT_LOWERED, Seen
+from hetq.seen.values import UNPLACED, Seen
 
 
 def plan_of(trail: Trail, nodes: Mapping[str, Placement]) -> Plan:
@@ -28,7 +28,7 @@ def plan_of(trail: Trail, nodes: Mapping[str, Placement]) -> Plan:
     members: dict[str, list[str]] = defaultdict(list)
     for name, placement in nodes.items():
         home = placement.actual
-        if home == NOT_LOWERED:
+        if home == UNPLACED:
             home = _intended(trail, name)
             backends.setdefault(home, Target(backend=home))
         members[home if home in backends else PORTABLE].append(name)

@@ -12,7 +12,7 @@ from hetq.plan import PORTABLE, Target
 from hetq.results.accuracy import Accuracy
 from hetq.results.result import Delegate, Estimate, Finding
 from hetq.seen.placing import Placed
-from hetq.seen.values import NOT_LOWERED, Phase
+from hetq.seen.values import UNPLACED, Phase
 
 NOTES, AFTERWORDS = "notes", "afterwords"
 MODEL, SAMPLES, PROGRAM = "model.pt2", "samples.pt", "script.pte"
@@ -75,7 +75,7 @@ class Trail:
     def placed(self) -> Placed:
         """As far as the script has come."""
         furthest = self.edge or self.quantized or self.graph
-        outside = PORTABLE if self.lowered else NOT_LOWERED
+        outside = PORTABLE if self.lowered else UNPLACED
         return Placed(self.graph, furthest, self.delegates, self.quantized, outside)
 
 

@@ -27,7 +27,7 @@ from hetq.seen.notes import (
     latest,
 )
 from hetq.seen.placing import Placed, worst_first
-from hetq.seen.values import NOT_LOWERED, Method, Seen
+from hetq.seen.values import UNPLACED, Method, Seen
 
 Refusals = list[tuple[str, Refusal]]
 
@@ -164,7 +164,7 @@ def _explained(
         f"because {why.reason}."
         for target, why in refusals
     ]
-    if asked and placement.name in now.pieces and placement.actual != NOT_LOWERED:
+    if asked and placement.name in now.pieces and placement.actual != UNPLACED:
         requested = asked.target
         if requested != placement.actual and not said:
             taken = placement.delegate is not None
@@ -179,7 +179,7 @@ def _turned_down(now: Placed, refusals: Mapping[str, Refusals]) -> Iterator[Find
     for name, own in refusals.items():
         for target, why in own:
             groups[target, why.reason, now.placements[name].actual][name] = why
-    outcomes = {PORTABLE: " Left on portable kernels.", NOT_LOWERED: ""}
+    outcomes = {PORTABLE: " Left on portable kernels.", UNPLACED: ""}
     for (target, reason, actual), members in sorted(groups.items(), key=lambda g: -len(g[1])):
         nodes = tuple(members)
         kind, does = "rejected", "does not run"

@@ -15,7 +15,7 @@ from hetq.results.needs import Needs
 from hetq.results.report import picked, plain
 from hetq.results.result import Estimate, Finding, Result
 
-NOT_LOWERED = "not lowered"
+UNPLACED = "unplaced"
 """Stands for the target of an op whose script stopped before that was settled."""
 
 

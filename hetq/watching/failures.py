@@ -8,6 +8,7 @@ from types import FrameType
 
 from hetq.backends.blame import described
 from hetq.seen.notes import Failure
+from hetq.upstream.watching.intercepting import without_own_frames
 
 Frames = Iterable[tuple[FrameType, int]]
 """Innermost first, each with its line."""
@@ -36,6 +37,7 @@ def users_line(frames: Frames) -> str | None:
 
 
 def failure_of(error: BaseException, stage: int | None = None) -> Failure:
+    without_own_frames(error)
     if isinstance(root := causes(error)[0], SystemExit):
         return Failure(f"exited with {root.code!r}", stage, users_line(frames_of(error)))
     first = next((line.strip() for line in str(root).splitlines() if line.strip()), "")

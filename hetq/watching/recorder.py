@@ -24,7 +24,6 @@ from hetq.results.wording import count
 from hetq.seen.notes import Failure, Trail, Turn
 from hetq.upstream.torch_names import pytree
 from hetq.upstream.watching.graphs import calls_intercepted, partitioning_intercepted
-from hetq.upstream.watching.intercepting import without_own_frames
 from hetq.watching import afterwards, forks, parties
 from hetq.watching.blame import culprit_in, without_kernels
 from hetq.watching.failures import failure_of, frames_of
@@ -224,7 +223,6 @@ class Recorder:
     def _fail(self, error: BaseException) -> None:
         if error is not self._raised:  # it may pass through two stages
             self._raised, stage = error, len(self._book.notes.stages) - 1
-            without_own_frames(error)
             self._book.note(failure=self._blamed(failure_of(error, stage), error))
 
     def _led_to(self, error: BaseException | None) -> bool:

@@ -96,7 +96,7 @@ def test_a_compiler_that_names_no_op_is_bisected_and_its_exception_passes_on(tmp
     assert (finding.severity, finding.nodes) == ("error", ("sigmoid",))
     assert finding.source == line("brittle.py", "brittle-sigmoid")
     assert (seen.stages[-1].name, seen.stages[-1].seconds) == ("TakesAll", None)
-    assert {node.actual for node in seen.result.nodes.values()} == {"not lowered"}
+    assert {node.actual for node in seen.result.nodes.values()} == {"unplaced"}
 
 
 def test_an_op_outside_core_aten_and_a_failed_export_are_named():

@@ -5,7 +5,7 @@ from itertools import chain, count, cycle
 
 from hetq.plan import PORTABLE, Plan
 from hetq.plan.merging import heirs
-from hetq.seen.values import NOT_LOWERED, Seen
+from hetq.seen.values import UNPLACED, Seen
 
 # Mostly the hues of Okabe and Ito, which stay apart under colour blindness, at a lightness that
 # reads on white and on near-black.
@@ -39,6 +39,6 @@ def colours_of(seen: Seen) -> dict[str, str]:
     names = (name for result in results for name in result.plan.targets)
     held = (delegate.target for result in results for delegate in result.delegates)
     asked = (node.requested for node in seen.result.nodes.values())
-    plain = dict.fromkeys([PORTABLE, NOT_LOWERED], GREY)
+    plain = dict.fromkeys([PORTABLE, UNPLACED], GREY)
     targets = (name for name in dict.fromkeys(chain(names, held, asked)) if name not in plain)
     return dict(zip(targets, cycle(PALETTE))) | plain

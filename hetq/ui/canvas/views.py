@@ -13,6 +13,7 @@ from hetq.graph.model import Graph, ModuleCall, Node, Stage
 from hetq.graph.selection import search
 from hetq.plan import PORTABLE
 from hetq.results.result import Result
+from hetq.seen.values import UNPLACED
 
 if TYPE_CHECKING:
     from hetq.project import Project
@@ -80,8 +81,11 @@ def lowered_view(project: "Project | Seen", stage: Stage, result: Result | None)
     if graph is None or result is None:
         raise HetqError(f"There is no {STAGES[stage]} graph, as lowering failed. See Debug.")
 
+    stopped = any(each.actual == UNPLACED for each in result.nodes.values())
+    outside = UNPLACED if stopped else PORTABLE
+
     def home(node: Node) -> str:
-        return PORTABLE if node.delegate is None else result.delegates[node.delegate].target
+        return outside if node.delegate is None else result.delegates[node.delegate].target
 
     crossings = {(each.tensor, reader) for each in result.boundaries for reader in each.consumers}
 
