@@ -20,7 +20,7 @@ from hetq.results.wording import naming
 from hetq.seen import findings
 from hetq.seen.placing import Placed, bare_plan
 from hetq.seen.pte import with_origins
-from hetq.seen.values import Call, Method, Seen
+from hetq.seen.values import Call, Method, Seen, usual
 from hetq.upstream.formats.etrecord import EDGE, IDENTIFIER, edge_program
 
 
@@ -34,7 +34,7 @@ def read_etrecord(path: Path) -> Seen:
         raise InputError(
             f"{path.name} has no Edge graph. Save it from to_executorch().get_etrecord()."
         )
-    return Seen(path.name, "record", methods)
+    return Seen(path.name, "record", methods, usual(methods))
 
 
 class _Record:
@@ -43,7 +43,7 @@ class _Record:
 
     def methods(self) -> Iterator[Method]:
         members = self._archive.namelist()
-        for member in members:
+        for member in sorted(members):
             if member.partition("/")[0] == EDGE and f"{member}_state_dict" in members:
                 yield self._method(member.partition("/")[2] or "forward", self._json(member))
 

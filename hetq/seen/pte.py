@@ -21,7 +21,7 @@ from hetq.results.result import Delegate
 from hetq.seen import findings
 from hetq.seen.instructions import Instructions, tensor_of
 from hetq.seen.placing import Placed, bare_plan
-from hetq.seen.values import Method, Seen
+from hetq.seen.values import Method, Seen, usual
 from hetq.upstream.formats.flatbuffer import Table, root
 
 IDENTIFIER = b"ET12"
@@ -41,9 +41,7 @@ def read_pte(path: Path) -> Seen:
             constants[plan.name] = given[0] if len(given) == 1 else given
     if not methods:
         raise InputError(f"{path.name} has no method that computes anything.")
-    names = [method.name for method in methods]
-    chosen = names.index("forward") if "forward" in names else 0
-    needs = methods[chosen].result.needs
+    needs = methods[chosen := usual(methods)].result.needs
     if needs and len(methods) > 1:
         needs = replace(program.needs(plans), inputs=needs.inputs, outputs=needs.outputs)
     return Seen(path.name, "program", tuple(methods), chosen, constants, needs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -67,6 +67,11 @@ class Method:
         outside = [node for node in edge.ops if node.delegate is None] if edge else []
         portable = [picked(node, "name", "op", "kind", "origin", "qparams") for node in outside]
         return report | {"portable": plain(portable)}
+
+
+def usual(methods: Sequence[Method]) -> int:
+    """The one to show first."""
+    return next((n for n, method in enumerate(methods) if method.name == "forward"), 0)
 
 
 @dataclass(frozen=True, eq=False)

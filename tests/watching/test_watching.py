@@ -12,6 +12,7 @@ import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge, to_edge_transform_and_lower
+from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.runtime import Runtime
 from torch import nn
 from torch.export import export
@@ -189,8 +190,12 @@ def test_qualcomms_own_flow(tmp_path):
     with libraries.keeping_mkldnn():
         seen, written = watched("qualcomm.py", tmp_path / "watched")
         alone = run("qualcomm.py", tmp_path / "alone")
-    # Qualcomm's compiler writes a few bytes differently in each run, watched or not.
-    assert sum(a != b for a, b in zip(written, alone, strict=True)) < 64
+    # Qualcomm's compiler writes some bytes differently in each run, watched or not.
+    plans = [deserialize_pte_binary(pte).program.execution_plan for pte in (written, alone)]
+    assert plans[0] == plans[1] and len(written) == len(alone)
+    sample, load = sys.modules["nets"].SAMPLES[0], Runtime.get().load_program
+    programs = [load(pte) for pte in (written, alone)]
+    assert torch.equal(*(each.load_method("forward").execute(sample)[0] for each in programs))
     [rejected] = of_kind(seen, "rejected")
     assert (rejected.nodes, rejected.source) == (("erf",), line("nets.py", "hexagon-lacks"))
     assert "Hexagon has no erf operator" in rejected.message

@@ -15,6 +15,7 @@ from hetq.ui.panels.inspector import group_reasons
 from hetq.ui.panels.keys import KEYMAP
 from hetq.ui.panels.markup import render
 from hetq.ui.panels.pages import PANELS
+from hetq.ui.panels.seen.against import against
 from hetq.ui.session.snapshot import ERRORS
 from hetq.ui.session.tab import Tab
 
@@ -109,7 +110,7 @@ def dock_tables(tab: Tab) -> Tables:
         return {"dock": {"dock": render("loading", part="dock")}}
     if tab.now.seen:
         return {"dock": {"dock": seen.panel(tab)}}
-    return {"dock": {"dock": seen.against(tab) + PANELS[tab.page](tab) if tab.now.model else ""}}
+    return {"dock": {"dock": against(tab) + PANELS[tab.page](tab) if tab.now.model else ""}}
 
 
 def _standing(plan: Plan) -> dict[str, Any]:
