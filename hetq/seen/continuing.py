@@ -77,7 +77,7 @@ def _by_scheme(
     forms: Mapping[str, tuple[QParams | None, QParams | None]],
     backend: str,
 ) -> list[tuple[str, list[str]]]:
-    """The commonest first. The products decide, and any other op follows the one that it reads."""
+    """The commonest first. Layers with weights decide, and any other op follows its input."""
     kind, graph = registry.kind_of(backend), trail.graph
 
     def scheme_of(op: str) -> str:
@@ -96,9 +96,8 @@ def _by_scheme(
 
         return max(kind.schemes, key=likeness)
 
-    deciding = (
-        [op for op in ops if graph.nodes[op].macs] or [op for op in ops if op in forms] or ops
-    )
+    layers = [op for op in ops if graph.nodes[op].macs and graph.nodes[op].weights]
+    deciding = layers or [op for op in ops if op in forms] or ops
     schemes = {op: scheme_of(op) for op in deciding}
     [(usual, _)] = Counter(schemes.values()).most_common(1) or [(scheme_of(""), 0)]
     groups: dict[str, list[str]] = {usual: []}

@@ -1,19 +1,13 @@
 """The panels of a program that hetq did not build."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 
-from hetq.graph.folding import QDQ
-from hetq.results.costs import total
-from hetq.ui import text
 from hetq.ui.canvas.overlays import OVERLAYS, OverlayKind
-from hetq.ui.panels import charts, cost_charts
-from hetq.ui.panels.charts import Bar
 from hetq.ui.panels.markup import render
 from hetq.ui.panels.pages import PANELS
 from hetq.ui.panels.seen.cost import cost
 from hetq.ui.panels.seen.overview import overview
-from hetq.ui.session.snapshot import Snapshot, Step, finding_key
+from hetq.ui.session.snapshot import Snapshot
 from hetq.ui.session.tab import Tab
 
 
