@@ -1,9 +1,11 @@
 """What is slow to import or to make, put off until it is asked for."""
 
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from importlib import import_module
+from importlib.util import LazyLoader, find_spec, module_from_spec
 from typing import TYPE_CHECKING, Any
 
 
@@ -16,6 +18,16 @@ def lazy_names(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]
         return getattr(import_module(modules[name]), name)
 
     return find
+
+
+def put_off(name: str) -> None:
+    """Importing this module will not run it. The first use of one of its names will."""
+    spec: Any = find_spec(name)
+    spec.loader = LazyLoader(spec.loader)
+    sys.modules[name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    package, _, own = name.rpartition(".")
+    setattr(sys.modules[package], own, module)
 
 
 if TYPE_CHECKING:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Set
 from time import monotonic
 
-import regex
-
 from hetq.errors import InputError
 from hetq.graph.hierarchy import Hierarchy
 from hetq.graph.model import Graph, Node
@@ -72,6 +70,8 @@ def search(graph: Graph, query: str) -> list[str]:
     text = rest.strip() if scoped else query.strip()
     if not text:
         return []
+    import regex  # the first picture does without it
+
     is_regex = len(text) > 2 and text[0] == text[-1] == "/"
     deadline = monotonic() + _SEARCH_SECONDS
     try:

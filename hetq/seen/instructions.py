@@ -140,10 +140,9 @@ class Instructions:
             reads = tuple(dict.fromkeys(real for name in node.inputs for real in names[name]))
             if node.kind != "output":
                 names[node.name] = (name := prefix + node.name,)
-                weights = tuple(replace(w, name=prefix + w.name) for w in node.weights)
-                outputs = tuple(replace(each, name=name) for each in node.outputs)
-                own: dict[str, Any] = {"weights": weights, "outputs": outputs, "origin": name}
-                self._nodes.append(replace(node, name=name, inputs=reads, delegate=index, **own))
+                weights = tuple(replace(each, name=prefix + each.name) for each in node.weights)
+                own: dict[str, Any] = {"name": name, "origin": name, "weights": weights}
+                self._nodes.append(replace(node, inputs=reads, delegate=index, **own))
             elif reads:
                 self._write(args[int(node.name)], reads[0])
 

@@ -61,7 +61,9 @@ def with_origins(edge: Graph) -> tuple[Graph, Graph]:
         for name, node in edge.nodes.items()
     )
     folded = fold_qdq(edge, lambda maker, reader: False).nodes.values()
-    return Graph(replace(node, qparams=edge.nodes[node.name].qparams) for node in folded), edge
+    return Graph(
+        replace(edge.nodes[n.name], inputs=n.inputs, weights=n.weights) for n in folded
+    ), edge
 
 
 class _Program:

@@ -1,7 +1,7 @@
 """Importing this keeps pydantic from searching every installed package for plug-ins.
 
-That search is a fifth of the time that the command line takes to start. pydantic's own switch is
-an environment variable, which a watched script would inherit.
+That search slows the start of the command line. pydantic's own switch is an environment variable,
+which a watched script would inherit.
 """
 
 from pydantic.plugin import _loader

@@ -1,6 +1,7 @@
 """Finds the function that a message names, and checks its arguments."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import ValidationError, validate_call
@@ -14,8 +15,14 @@ _HANDLERS: dict[str, Callable[..., None]] = {}
 
 
 def gesture(handler: Handler) -> Handler:
-    _HANDLERS[handler.__name__] = validate_call(config={"arbitrary_types_allowed": True})(handler)
+    _HANDLERS[handler.__name__] = handler
     return handler
+
+
+@cache
+def _checked(name: str) -> Callable[..., None]:
+    """Made at the first use, so that the first picture does not wait for all of them."""
+    return validate_call(config={"arbitrary_types_allowed": True})(_HANDLERS[name])
 
 
 def perform(tab: Tab, message: dict[str, Any]) -> None:
@@ -25,6 +32,6 @@ def perform(tab: Tab, message: dict[str, Any]) -> None:
     # A pane can close while a gesture in it is on its way.
     if message.get("pane", 0) in range(len(tab.panes)):
         try:
-            _HANDLERS[name](tab, **message)
+            _checked(name)(tab, **message)
         except ValidationError:
             raise InputError(f"The page sent a malformed {name!r}. Reload it.") from None

@@ -5,7 +5,7 @@ the fields that are asked for, and raises on any offset that leaves the buffer.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
 from struct import unpack_from
@@ -57,9 +57,9 @@ class Schema:
                 self.tables[name] = self._fields(body)
 
     def _fields(self, body: str) -> dict[str, _Field]:
-        fields, slot = {}, 2
+        fields, slot = {}, 1
         for name, bracket, kind, given in _FIELD.findall(body):
-            slot += 4 if kind in self.unions else 2  # a union's tag has the slot before it
+            slot += 2 if kind in self.unions else 1  # a union's tag has the slot before it
             default: Any = () if bracket else "" if kind == "string" else None
             if kind in self.codes and not bracket:
                 number = float(given) if re.match(r"-?\d", given) else given == "true"
@@ -79,6 +79,15 @@ class _Source:
     data: memoryview
     schema: Schema
     work: int = 0
+    vtables: dict[int, tuple[int, ...]] = field(default_factory=dict)
+
+    def vtable(self, at: int) -> tuple[int, ...]:
+        """Its own size and its table's, and then where each field lies. Many tables share one."""
+        if at < 0:
+            raise ValueError("a table lies outside the buffer")
+        self.spend(slots := unpack_from("<H", self.data, at)[0] // 2)
+        self.vtables[at] = unpack_from(f"<{slots}H", self.data, at)
+        return self.vtables[at]
 
     def spend(self, work: int) -> None:
         self.work += work
@@ -89,7 +98,7 @@ class _Source:
 class Table:
     """Its fields are attributes. An enum is its label, and a vector of bytes is a view."""
 
-    __slots__ = "_at", "_layout", "_source", "_vtable", "kind"
+    __slots__ = "_at", "_layout", "_offsets", "_source", "kind"
 
     def __init__(self, source: _Source, pointer: int, name: str, kind: str = "") -> None:
         source.spend(_TABLE_WORK)
@@ -97,31 +106,24 @@ class Table:
         """For a member of a union, its name there."""
         self._source, self._layout = source, source.schema.tables[name]
         self._at = pointer + unpack_from("<I", source.data, pointer)[0]
-        self._vtable = self._at - unpack_from("<i", source.data, self._at)[0]
-        if self._vtable < 0:
-            raise ValueError("a table lies outside the buffer")
+        vtable = self._at - unpack_from("<i", source.data, self._at)[0]
+        self._offsets = source.vtables.get(vtable) or source.vtable(vtable)
 
     def fields(self) -> list[tuple[str, Any]]:
         return [(name, getattr(self, name)) for name in self._layout]
 
     def __getattr__(self, name: str) -> Any:
-        if (field := self._layout.get(name)) is None:
+        if (declared := self._layout.get(name)) is None:
             raise AttributeError(f"{self.kind} has no {name}")
-        if not (at := self._place(field.slot)):
-            return field.default
-        if field.vector:
-            return self._vector(at, field.type)
-        if members := self._source.schema.unions.get(field.type):
-            member = members[self._source.data[self._place(field.slot - 2)] - 1]
-            return Table(self._source, at, member[-1], member[0])
-        return self._one(at, field.type)
-
-    def _place(self, slot: int) -> int:
-        data = self._source.data
-        if slot >= unpack_from("<H", data, self._vtable)[0]:
-            return 0
-        offset = unpack_from("<H", data, self._vtable + slot)[0]
-        return offset and self._at + offset
+        slot, kind, vector, default = declared
+        if not (offset := slot < len(self._offsets) and self._offsets[slot]):
+            return default
+        if vector:
+            return self._vector(self._at + offset, kind)
+        if members := self._source.schema.unions.get(kind):
+            member = members[self._source.data[self._at + self._offsets[slot - 1]] - 1]
+            return Table(self._source, self._at + offset, member[-1], member[0])
+        return self._one(self._at + offset, kind)
 
     def _one(self, at: int, kind: str) -> Any:
         source = self._source
