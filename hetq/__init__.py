@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from hetq.plan import Plan
     from hetq.project import Project, compose, open
     from hetq.results.result import Result
+    from hetq.seen.files import inspect
+    from hetq.watched import watch
 
 __all__ = [
     "HetqError",
@@ -21,8 +23,10 @@ __all__ = [
     "Result",
     "Superseded",
     "compose",
+    "inspect",
     "load_operators",
     "open",
+    "watch",
 ]
 
 # Importing torch takes seconds, which `hetq --help` and a plan's errors must not wait for.
@@ -33,5 +37,7 @@ _LAZY = {
     "compose": "hetq.project",
     "load_operators": "hetq.jobs.operators",
     "open": "hetq.project",
+    "inspect": "hetq.seen.files",
+    "watch": "hetq.watched",
 }
 __getattr__ = lazy_names(__name__, _LAZY)

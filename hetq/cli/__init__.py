@@ -1,6 +1,7 @@
 """The command line. Nothing here imports torch until a model is opened."""
 
-from hetq.cli import costs, devices, plans, recover  # noqa: F401  (adds its commands)
+import hetq.cli.quick_start  # noqa: F401  (before all else)
+from hetq.cli import costs, devices, language, plans, recover, watching  # noqa: F401  (adds its commands)
 from hetq.cli.commands import main
 
 __all__ = ["main"]

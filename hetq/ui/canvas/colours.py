@@ -1,10 +1,11 @@
 """The palette, and the colour that each target keeps."""
 
 from collections.abc import Mapping
-from itertools import chain, count
+from itertools import chain, count, cycle
 
 from hetq.plan import PORTABLE, Plan
 from hetq.plan.merging import heirs
+from hetq.seen.values import UNPLACED, Seen
 
 # Mostly the hues of Okabe and Ito, which stay apart under colour blindness, at a lightness that
 # reads on white and on near-black.
@@ -30,3 +31,14 @@ def target_colours(
     both = plan.model_copy(update={"targets": plan.targets | (other.targets if other else {})})
     numbers = numbered(known, plan, both)
     return {name: PALETTE[numbers[name] % len(PALETTE)] for name in both.targets} | {PORTABLE: GREY}
+
+
+def colours_of(seen: Seen) -> dict[str, str]:
+    """The same in each of its methods, and in a project that goes on from it."""
+    results = [method.result for method in seen.methods]
+    names = (name for result in results for name in result.plan.targets)
+    held = (delegate.target for result in results for delegate in result.delegates)
+    asked = (node.requested for node in seen.result.nodes.values())
+    plain = dict.fromkeys([PORTABLE, UNPLACED], GREY)
+    targets = (name for name in dict.fromkeys(chain(names, held, asked)) if name not in plain)
+    return dict(zip(targets, cycle(PALETTE))) | plain
