@@ -1,4 +1,4 @@
-"""Judges a language model's `.pte` without hetq: on ExecuTorch's runner, and against transformers."""
+"""Judges a language model's `.pte` without hetq, on the stock runner and against transformers."""
 
 import re
 from pathlib import Path

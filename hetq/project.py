@@ -32,7 +32,7 @@ from hetq.pipeline.build import Build, validated
 from hetq.pipeline.history import Datasets, Timeline, Version
 from hetq.pipeline.model import ModelWithData, OpenModel
 from hetq.plan import Plan, PlanSource, Rule, load_plan
-from hetq.plan.rules import with_rules, with_selection
+from hetq.plan.rules import matches, with_rules, with_selection
 from hetq.results.continuation import Continuation
 from hetq.results.costs import Costs
 from hetq.results.proposal import Goal, Proposal, Sensitivity
@@ -221,16 +221,25 @@ class Project:
         with self._editing:
             self.edit(with_rules(self.plan, self.graph, [rule]))
 
-    def place_selection(self, target: str, nodes: Collection[str]) -> None:
-        """Places these ops, by module rules wherever whole modules are among them."""
+    def place_selection(
+        self, target: str, nodes: Collection[str], method: str | None = None
+    ) -> None:
+        """Places these ops, by module rules wherever whole modules are among them.
+
+        With a `method`, they are placed only in that one.
+        """
         with self._editing:
+            graph = self.graph
+            if method and nodes:
+                rule = Rule(target=target, methods=(method,), nodes=tuple(nodes))
+                graph, nodes = graph.whole, matches(rule, graph)
             if nodes:
-                self.edit(with_selection(self.plan, self.graph, target, nodes))
+                self.edit(with_selection(self.plan, graph, target, nodes))
 
     def use_device(self, name: str) -> None:
         """Replaces the targets with a device's. Each rule goes to the one most like its own."""
         with self._editing:
-            self.edit(on_device(self.plan, name))
+            self.edit(on_device(self.plan, name, self.speaks))
 
     def undo(self) -> bool:
         with self._editing:

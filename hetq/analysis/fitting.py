@@ -48,9 +48,17 @@ def plan_for(name: str) -> Plan:
     return plan
 
 
-def on_device(plan: Plan, name: str) -> Plan:
-    """The plan with the device's targets. Each rule goes to the one that is most like its own."""
+def on_device(plan: Plan, name: str, language: bool = False) -> Plan:
+    """The plan with the device's targets. Each rule goes to the one that is most like its own.
+
+    Static 8 bits ruin a language model, so its CPU targets stay, and an NPU gets 16 bits.
+    """
     profile = load_profile(name)
+    if language and plan.targets[plan.default].backend in profile.backends:
+        on_cpu = {n: t for n, t in plan.targets.items() if registry.kind_of(t.backend).on_cpu}
+        targets = {n: registry.widened(t) or t for n, t in profile.targets.items()} | on_cpu
+        default = plan.default if plan.default in targets else profile.default
+        profile = profile.model_copy(update={"targets": targets, "default": default})
     heirs = {old: _heir(old, target, profile) for old, target in plan.targets.items()}
     strict = tuple(dict.fromkeys(heirs[old] for old in plan.require.no_fallback))
     changes = {

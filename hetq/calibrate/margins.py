@@ -2,9 +2,9 @@
 
 import torch
 
+from hetq.calibrate.roles import roles
 from hetq.ir.float_model import FloatModel
 from hetq.ir.program import Ref, is_float
-from hetq.ir.roles import roles
 
 MARGIN = " margin"
 """After a tensor's name, the key of the statistics of its margins."""

@@ -17,7 +17,7 @@ from hetq.backends import registry
 from hetq.cli import show, show_seen
 from hetq.errors import HetqError, InputError
 from hetq.files import check_outputs, write_output
-from hetq.inputs.sources import files_of
+from hetq.inputs.sources import files_of, with_context
 from hetq.jobs.operators import load_operators
 from hetq.plan import Plan, Target, load_plan
 from hetq.results.report import picked, plain
@@ -35,7 +35,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_MODEL_HELP = "A .pt2 file, demo:NAME or file.py:factory."
+_MODEL_HELP = "A .pt2 file, demo:NAME, llm:NAME or file.py:factory."
 _SHOWN_HELP = f"{_MODEL_HELP} Or a .pte or an ETRecord, to look at."
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP, metavar="MODEL")]
 PlanFile = Annotated[Path, typer.Option("--plan", help="The plan, a JSON file.")]
@@ -53,6 +53,9 @@ RunWith = Annotated[
     typer.Option(metavar="COMMAND", help="Run the .pte with this, as executor_runner would."),
 ]
 Report = Annotated[Path | None, typer.Option(help="Write the report here, as JSON.")]
+Context = Annotated[
+    int | None, typer.Option(help="The most tokens that an llm: model remembers. By default, 512.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Given = tuple[str | None, str | None, str | None]
 """The data, the evaluation data and the metric."""
@@ -91,8 +94,10 @@ def ui(
     run_with: RunWith = None,
     backend_files: BackendFiles = None,
     operators: Operators = None,
+    context: Context = None,
 ) -> None:
     """Open the app. Without a model, on the demo."""
+    model = with_context(model, context)
     if plan:
         registry.adapters(load_plan(plan))
     if run_with is not None:
@@ -115,8 +120,10 @@ def build(
     run_with: RunWith = None,
     backend_files: BackendFiles = None,
     operators: Operators = None,
+    context: Context = None,
 ) -> None:
     """Lower, link and verify, and write the .pte if it passes."""
+    model = with_context(model, context)
     given = data, eval_data, metric
     writes = [output, report]
     with opened(model, plan, given, writes, backend_files, run_with) as (project, progress):
@@ -135,8 +142,10 @@ def check(
     run_with: RunWith = None,
     backend_files: BackendFiles = None,
     operators: Operators = None,
+    context: Context = None,
 ) -> None:
     """Do all that build does, but write no .pte. Exits with 1 if the plan fails."""
+    model = with_context(model, context)
     given = data, eval_data, metric
     with opened(model, plan, given, [report], backend_files, run_with) as (project, progress):
         result = project.verify(progress)

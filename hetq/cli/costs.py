@@ -10,6 +10,7 @@ import typer
 from hetq.cli import show_costs
 from hetq.cli.commands import (
     BackendFiles,
+    Context,
     Data,
     EvalData,
     Metric,
@@ -23,6 +24,7 @@ from hetq.cli.commands import (
     write_report,
 )
 from hetq.files import write_output
+from hetq.inputs.sources import with_context
 from hetq.plan import load_plan
 
 
@@ -42,8 +44,10 @@ def cost(
     report: Report = None,
     backend_files: BackendFiles = None,
     operators: Operators = None,
+    context: Context = None,
 ) -> None:
     """Show what each region and boundary costs, on this host and on the device."""
+    model = with_context(model, context)
     reads = [etdump, *(backend_files or ())]
     given = data, None, None
     with opened(model, plan, given, [report], reads, run_with) as (project, progress):
@@ -88,8 +92,10 @@ def auto(
     report: Report = None,
     backend_files: BackendFiles = None,
     operators: Operators = None,
+    context: Context = None,
 ) -> None:
     """Find the fastest, smallest or most accurate plan. If none meets the goal, exits with 1."""
+    model = with_context(model, context)
     from hetq.results.proposal import Goal
 
     options = {

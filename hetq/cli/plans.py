@@ -10,6 +10,7 @@ import typer
 from hetq.cli import show
 from hetq.cli.commands import (
     BackendFiles,
+    Context,
     Data,
     EvalData,
     Metric,
@@ -22,6 +23,7 @@ from hetq.cli.commands import (
 from hetq.errors import HetqError, InputError
 from hetq.export.tables import placement_csv, qparams_csv
 from hetq.files import check_outputs, write_output
+from hetq.inputs.sources import with_context
 from hetq.plan import load_plan
 from hetq.plan.diff import differences
 
@@ -99,8 +101,10 @@ def diff(
     metric: Metric = None,
     backend_files: BackendFiles = None,
     operators: Operators = None,
+    context: Context = None,
 ) -> None:
     """Show how two plans differ and, given a model, what that changes."""
+    model = with_context(model, context)
     plans = load_plan(first), load_plan(second)
     show.differences(differences(*plans))
     if model:

@@ -10,6 +10,7 @@ import typer
 from hetq.cli import show
 from hetq.cli.commands import (
     BackendFiles,
+    Context,
     Data,
     EvalData,
     Model,
@@ -20,6 +21,7 @@ from hetq.cli.commands import (
     write_report,
 )
 from hetq.files import write_output
+from hetq.inputs.sources import with_context
 
 
 @app.command()
@@ -33,8 +35,10 @@ def recover(
     eval_data: EvalData = None,
     report: Report = None,
     backend_files: BackendFiles = None,
+    context: Context = None,
 ) -> None:
     """Show what better rounding and ranges gain, by building the plan with and without each."""
+    model = with_context(model, context)
     given = data, eval_data, None
     with opened(model, plan, given, [output, report], backend_files) as (project, progress):
         found, best = project.recoveries(progress), project.plan

@@ -122,7 +122,7 @@ def _needs(needs: Needs) -> None:
 
 def _accuracy(accuracy: Accuracy) -> None:
     data = "held-out" if accuracy.held_out else "calibration"
-    title = "SQNR" if accuracy.outputs_db else "Accuracy"
+    title = "SQNR" if accuracy.outputs_db and accuracy.kl is None else "Accuracy"
     line = f"{title}: {accuracy.headline}, {accuracy.source}"
     out.print(f"{line} ({data} samples: {accuracy.samples})", soft_wrap=True)
     for name, summary in accuracy.details[:_MOST_DETAILS]:

@@ -1,17 +1,35 @@
 """A framework-neutral graph: what the canvas draws and what a plan's rules match."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import networkx as nx
 
 Stage = Literal["aten", "quantized", "edge"]
 NodeKind = Literal["input", "op", "quantize", "dequantize", "output"]
-MOST_BLOCKS = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Packed(Sequence[Any]):
+    """Numbers as bytes. A large model has millions of scales, which as floats would outweigh it."""
+
+    data: bytes = field(repr=False)
+    code: Any
+    """Their type, as `struct` spells it."""
+
+    def __len__(self) -> int:
+        return len(memoryview(self.data).cast(self.code))
+
+    def __getitem__(self, index: Any) -> Any:
+        found: Any = memoryview(self.data).cast(self.code)[index]
+        return tuple(found) if isinstance(index, slice) else found
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(memoryview(self.data).cast(self.code))
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,13 +37,12 @@ class QParams:
     """How integers stand for reals: `real = scale * (integer - zero_point)`.
 
     There is one scale, or one for each slice along `axis`, or one for each `block` in row-major
-    order, or none if the runtime chooses it. Of over `MOST_BLOCKS` blocks, only an even
-    selection is listed.
+    order, or none if the runtime chooses it.
     """
 
     dtype: str
-    scales: tuple[float, ...]
-    zero_points: tuple[int, ...]
+    scales: Sequence[float]
+    zero_points: Sequence[int]
     qmin: int
     qmax: int
     axis: int | None = None

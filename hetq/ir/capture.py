@@ -1,7 +1,7 @@
 """FX graphs to programs."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from hetq.graph.model import MOST_BLOCKS
+from hetq.graph.model import Packed
 from hetq.ir import ops
 from hetq.ir.origin import origins
 from hetq.ir.program import Program, Ref, Spec, Step, Symbol, Weight
@@ -20,6 +20,7 @@ from hetq.ir.tensors import Contents
 from hetq.trees import map_leaves
 from hetq.upstream.shapes import depends_on_data, example_size
 
+_MANY_BLOCKS = 1024
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -157,10 +158,12 @@ def with_qparams(step: Step, contents: Contents) -> Step:
     if step.base not in ops.QDQ:
         return step
 
-    def elements(weight: Weight) -> list[Any]:
-        # A large model has tens of millions of blocks, which as Python's floats outweigh it.
-        flat, blocks = contents[weight.key].flatten(), math.prod(weight.spec.shape[1:]) > 1
-        return flat[:: -(-len(flat) // MOST_BLOCKS) if blocks else 1].tolist()
+    def elements(weight: Weight) -> Sequence[Any]:
+        flat = contents[weight.key].detach().flatten()
+        if math.prod(weight.spec.shape[1:]) == 1 or len(flat) < _MANY_BLOCKS:
+            return tuple(flat.tolist())
+        array = (flat.float() if flat.is_floating_point() else flat).numpy()
+        return Packed(array.tobytes(), array.dtype.char)
 
     return replace(step, qparams=qparams_of(step, elements))
 

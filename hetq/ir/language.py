@@ -57,7 +57,7 @@ _library.impl(ATTENTION, lambda query, *rest: query.new_empty(query.shape), "Met
 
 @dataclass(frozen=True)
 class Language:
-    """Its call takes tokens [1, n] and the position [1] of the first, and gives the last's logits."""
+    """A call takes tokens [1, n] and the first's position [1], and gives the last's logits."""
 
     context: int
     last: str = ""

@@ -1,9 +1,9 @@
 """The parameters of a q/dq step, from its arguments."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from hetq.graph.model import QParams
+from hetq.graph.model import Packed, QParams
 from hetq.ir.program import Ref, Step, Weight
 
 Numbers = Callable[[Weight], Iterable[Any]]
@@ -13,10 +13,10 @@ Numbers = Callable[[Weight], Iterable[Any]]
 def qparams_of(step: Step, elements: Numbers) -> QParams:
     given = step.arguments
 
-    def numbers(*names: str) -> tuple[Any, ...]:
+    def numbers(*names: str) -> Sequence[Any]:
         value = next((given[name] for name in names if name in given), None)
         if isinstance(value, Weight):
-            return tuple(elements(value))
+            return found if isinstance(found := elements(value), Packed) else tuple(found)
         return () if value is None or isinstance(value, Ref) else (value,)
 
     dtype = given.get("dtype") or given.get("input_dtype") or given["output_dtype"]

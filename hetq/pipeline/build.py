@@ -41,7 +41,7 @@ class Build:
 
     @staticmethod
     def of(plan: Plan, workload: ModelWithData) -> "Build":
-        """A language model has one graph and one method while the CPU runs both of its own alike."""
+        """A language model is one graph and one method while the CPU runs its two alike."""
         graph, requested = workload.graph, validated(plan, workload.graph)
         if twins := graph.whole.twins:
             adapters = registry.adapters(plan)

@@ -27,7 +27,7 @@ def continued(
         raise InputError("Give a prompt, and ask for at least one token.")
     if len(tokens) >= language.context:
         raise InputError(
-            f"The prompt has {len(tokens):,} tokens, which fill the context of {language.context:,}."
+            f"The prompt has {len(tokens):,} tokens, and the context only {language.context:,}."
         )
     verified = now.verify(now.confirm(work), work, explain=False)
     if not ((found := verified.verification) and found.accuracy and found.speaker):

@@ -50,7 +50,7 @@ def compare(
     moves = (
         MovedOp(name, node.module, node.actual, second.nodes[name].actual)
         for name, node in first.nodes.items()
-        if node.actual != second.nodes[name].actual
+        if node.actual != second.nodes.get(name, node).actual
     )
     measures = (_measure(name, of(first), of(second)) for name, of in _MEASURES.items())
     costs = _costs(first_costs, second_costs) if first_costs and second_costs else ()
@@ -60,6 +60,11 @@ def compare(
 
 
 def _accuracies(first: Accuracy | None, second: Accuracy | None) -> Iterator[Row]:
+    if first and second and first.kl is not None and second.kl is not None:
+        change = f"{second.kl - first.kl:+.3f}" if first.kl != second.kl else ""
+        yield Row("KL", f"{first.kl:.3f}", f"{second.kl:.3f}", change)
+        return
+
     def rounded(accuracy: Accuracy | None) -> float | None:
         db = accuracy.sqnr_db if accuracy else None
         return round(db, 1) if db is not None and math.isfinite(db) else None

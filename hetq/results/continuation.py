@@ -1,7 +1,7 @@
 """What a language model says after a prompt, in float and as built."""
 
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,8 @@ class Continuation:
     @property
     def shared(self) -> str:
         """The text before they part."""
-        return commonprefix([self.float_text, self.text])
+        pairs = zip(self.float_text, self.text, strict=False)
+        return "".join(own for own, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
     @property
     def verdict(self) -> str:

@@ -54,7 +54,7 @@ def region_inputs(
     handoff: Handoff,
     calls: Sequence[int] | None = None,
 ) -> Iterator[list[Any]]:
-    """What the float model gives a lowered region in each call, as integers where it takes those."""
+    """What the float model gives a lowered region in each call, as integers if it takes those."""
     names = [name.removesuffix(integer_name("")) for name in region.inputs]
     grids = list(map(dict(handoff.takes).get, names))
     for values in replayed(stored, samples, names, calls):

@@ -9,6 +9,7 @@ import torch
 
 from hetq.analysis.verify.tally import Evaluation, Tally, compared
 from hetq.analysis.verify.text import scored
+from hetq.calibrate.roles import roles
 from hetq.calibrate.samples import Samples
 from hetq.compile.engine import Engine
 from hetq.compile.job import Lower
@@ -16,7 +17,6 @@ from hetq.compile.row_scales import as_it_runs
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Program, Ref, Step, Weight
-from hetq.ir.roles import roles
 from hetq.ir.stored import StoredModel, float_values, packed
 from hetq.ir.tensors import Contents
 from hetq.jobs.blobs import Parcel

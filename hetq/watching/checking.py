@@ -17,12 +17,12 @@ from hetq.analysis.verify.floors import shortfalls
 from hetq.analysis.verify.tally import Evaluation, Tally, compared
 from hetq.backends import registry, stock
 from hetq.backends.blame import described
+from hetq.calibrate.roles import roles
 from hetq.calibrate.samples import Samples
 from hetq.ir import ops
 from hetq.ir.float_model import SourceModel
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Compiled, Program
-from hetq.ir.roles import roles
 from hetq.ir.stored import Calls, Sample
 from hetq.plan import Require
 from hetq.results import remarks

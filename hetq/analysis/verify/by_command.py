@@ -9,12 +9,12 @@ import torch
 import xxhash
 
 from hetq.analysis.verify.tally import Evaluation, Tally, compared
+from hetq.calibrate.roles import roles
 from hetq.calibrate.samples import Samples
 from hetq.compile.engine import Engine
 from hetq.errors import InputError
 from hetq.graph.model import QParams
 from hetq.ir.interpret import Interpreter
-from hetq.ir.roles import roles
 from hetq.ir.stored import Calls, Sample, StoredModel
 from hetq.jobs.job import Job, Work
 from hetq.results.needs import Needs, Port

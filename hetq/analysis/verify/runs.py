@@ -10,11 +10,11 @@ from hetq.analysis.verify.tally import Tally, compared
 from hetq.backends.blame import described
 from hetq.backends.contract.deploying import Deploying
 from hetq.backends.registry import Adapter
+from hetq.calibrate.roles import roles
 from hetq.calibrate.samples import Samples
 from hetq.graph.model import QParams
 from hetq.ir.interpret import Interpreter, Watcher
 from hetq.ir.program import Step, Weight
-from hetq.ir.roles import roles
 from hetq.ir.stored import Calls, StoredModel
 from hetq.jobs.job import Job, WorkerLost
 from hetq.link.manifest import Manifest, manifest
@@ -128,7 +128,7 @@ class Trial(OnProgram):
 
     samples: Samples
     calls: Sequence[int]
-    handoff: Handoff = Handoff()
+    handoff: Handoff = field(default_factory=Handoff)
     portable_too: bool = True
 
     def __call__(self) -> Tally:

@@ -115,7 +115,9 @@ class Simulate(Job):
             Calls(model, self.linked.program, Beside(r))
             for r in (False, True)[: 1 if self.node else 2]
         ]
-        for position in range(min(self.samples.count, _SAMPLES)):
+        for position in range(
+            min(self.samples.count, 2 if model.language and not model.methods else _SAMPLES)
+        ):
             for run in runs:
                 run(self.samples[position])
         if self.node:

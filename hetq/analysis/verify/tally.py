@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from hetq.calibrate.roles import Role, roles
 from hetq.calibrate.samples import Samples
 from hetq.inputs.metrics import Metric
 from hetq.ir.float_model import FloatModel
-from hetq.ir.roles import Role, roles
 from hetq.ir.stored import StoredModel
 from hetq.results.accuracy import Accuracy, Evidence, Extreme, LostSlices, OutputAccuracy
 from hetq.run.sqnr import Divergence, Power, without_sentinels

@@ -12,9 +12,9 @@ import torch
 
 from hetq.analysis.verify.runs import OnProgram, failed
 from hetq.analysis.verify.tally import Scored, Tally, Text, compared
+from hetq.calibrate.roles import Role
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Step
-from hetq.ir.roles import Role
 from hetq.ir.stored import StoredModel
 from hetq.jobs.blobs import Blob, Parcel
 from hetq.jobs.job import Job
@@ -63,7 +63,8 @@ class Score(OnProgram):
         try:
             speaker = Speaker(self.linked, self.pte)
             tallies = [
-                self._scored(speaker, *w, l) for w, l in zip(self.windows, self.logits, strict=True)
+                self._scored(speaker, *one, wanted)
+                for one, wanted in zip(self.windows, self.logits, strict=True)
             ]
             if self.to_the_end:
                 language, tokens = speaker.language, list(self.windows[0][1])

@@ -24,7 +24,7 @@ _DIGEST = re.compile(rb"[0-9a-f]{64}")
 
 
 def stencil(code: DelegateCode, weights: Mapping[str, Tensor]) -> Stencil | None:
-    """None unless each of the code's constants is one of the weights in a known form, or a number."""
+    """None unless each of the code's constants is a number, or a weight in a known form."""
     entries = code.named_data.pte_data if code.named_data else {}
     names = {name[-64:]: name for name in entries}
     sources: dict[str, list[tuple[str, Form]]] = defaultdict(list)

@@ -36,7 +36,7 @@ def from_records(
 ) -> Iterator[Item]:
     if not (tokenizer := model.tokenizer):
         raise InputError(
-            f"{model.name} brings no tokenizer. Open it as hf: or llm:, or save the tokens as arrays."
+            f"{model.name} brings no tokenizer. Open it as hf: or llm:, or give arrays of tokens."
         )
     if not model.language:
         fitted = {"padding": "max_length", "truncation": True, "return_tensors": "pt"}

@@ -70,8 +70,8 @@ def _with_methods(given: Mapping[Any, Any], name: str) -> Model:
             constants[method] = value
         else:
             raise InputError(
-                f"The method {method} is {type(value).__name__}. A constant method returns numbers, "
-                "text or tensors, and any other is (module, example_inputs)."
+                f"The method {method} is {type(value).__name__}. A constant method returns "
+                "numbers, text or tensors, and any other is (module, example_inputs)."
             )
     notes = tuple(dict.fromkeys(note for each in methods.values() for note in each.notes))
     first = replace(next(iter(methods.values())), name=name, notes=notes, constants=constants)

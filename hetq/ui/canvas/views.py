@@ -32,6 +32,8 @@ class View:
     """For each op of the Edge graph, its target: the parts of one ATen op may run apart."""
     hosts: Mapping[str, str] = field(default_factory=dict)
     """For each of the user's ops with no node here, such as a folded norm, the op that has it."""
+    basis: tuple[Graph, str | None] | None = None
+    """For an ATen view, the graph and the method that it was made from."""
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
@@ -60,10 +62,28 @@ class View:
         return range(first, last + 1)
 
 
-def aten_view(graph: Graph) -> View:
-    graph = unfold_bodies(adopt_qdq(graph))
-    origins = (name.partition(SEPARATOR)[0] for name in graph.nodes)
-    return View("aten", Hierarchy(graph), tuple(origins))
+def aten_view(graph: Graph, method: str | None = None) -> View:
+    shown = unfold_bodies(adopt_qdq(_of_method(graph, method)))
+    origins = (name.partition(SEPARATOR)[0] for name in shown.nodes)
+    tree = Hierarchy(shown, keep_outermost=bool(graph.methods) and not method)
+    return View("aten", tree, tuple(origins), basis=(graph, method))
+
+
+def _of_method(graph: Graph, method: str | None) -> Graph:
+    """One method's nodes, or each method as a group of its own."""
+    if not graph.methods:
+        return graph
+    nodes = graph.nodes.values()
+    if method:
+        own = [node for node in nodes if node.method == method]
+        shared = {name for node in own for name in node.inputs} - {node.name for node in own}
+        return Graph([*(node for node in nodes if node.name in shared), *own])
+    return Graph(
+        replace(node, scope=(ModuleCall(node.method, "method"), *node.scope))
+        if node.method and node.kind not in ("input", "output")
+        else node
+        for node in nodes
+    )
 
 
 @lru_cache(maxsize=4)
@@ -76,7 +96,9 @@ def found_in(graph: Graph, views: tuple[View, ...], query: str) -> frozenset[str
     return frozenset(found)
 
 
-def lowered_view(project: "Project | Seen", stage: Stage, result: Result | None) -> View:
+def lowered_view(
+    project: "Project | Seen", stage: Stage, result: Result | None, method: str | None = None
+) -> View:
     graph = project.view(stage)
     if graph is None or result is None:
         raise HetqError(f"There is no {STAGES[stage]} graph, as lowering failed. See Debug.")
@@ -108,6 +130,7 @@ def lowered_view(project: "Project | Seen", stage: Stage, result: Result | None)
         return replace(node, scope=scope, qparams=None if in_float else node.qparams)
 
     regrouped = Graph(regroup(node) for node in fold_qdq(graph, crosses).nodes.values())
+    regrouped = _of_method(regrouped, method) if method else regrouped
     nodes = list(unfold_bodies(regrouped).nodes.values())
     # The q/dq nodes in a body go with the op that runs it.
     origins = [

@@ -3,6 +3,7 @@
 from hetq.ui.gestures import (
     costing,
     devices,
+    language,
     looking,
     opening,
     placing,
@@ -16,6 +17,7 @@ from hetq.ui.gestures.registry import perform
 __all__ = [
     "costing",
     "devices",
+    "language",
     "looking",
     "opening",
     "perform",

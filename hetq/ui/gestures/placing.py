@@ -85,13 +85,15 @@ def fix(tab: Tab, key: str, label: str) -> None:
 
 def _place(tab: Tab, choose: Callable[[Plan], str | None]) -> None:
     """The target is chosen once there is a plan, but the ops are those selected now."""
-    ops = tab.selected_ops
+    ops, method = tab.selected_ops, tab.method
     if not ops:
         raise InputError("Select some ops first. Inputs, outputs and q/dq nodes cannot be placed.")
 
     def act() -> None:
         if (target := choose(tab.studio.now.plan)) is not None:
-            label = f"Place {text.count(len(ops), 'op')} on {target}"
-            tab.studio.act(label, lambda project: project.place_selection(target, ops))
+            label = f"Place {text.count(len(ops), 'op')} on {target}" + (
+                f" in {method}" if method else ""
+            )
+            tab.studio.act(label, lambda project: project.place_selection(target, ops, method))
 
     tab.once_open(act)

@@ -47,7 +47,8 @@ def grow(tab: Tab, how: Growth) -> None:
 
 @gesture
 def select_all(tab: Tab) -> None:
-    tab.select(node.name for node in tab.now.graph.ops)
+    graph = tab.now.graph
+    tab.select(graph.methods.get(tab.method or "") or (node.name for node in graph.ops))
 
 
 @gesture

@@ -12,16 +12,21 @@ from hetq.ui.canvas.overlays import sqnr_class
 from hetq.ui.panels import charts
 from hetq.ui.panels.charts import Bar
 from hetq.ui.panels.markup import render
-from hetq.ui.session.snapshot import ERRORS, RECOVERIES
+from hetq.ui.session.snapshot import ERRORS, RECOVERIES, Step
 from hetq.ui.session.tab import Tab
 
 _WORST = 8
 
 
 def accuracy(tab: Tab) -> str:
-    graph, result = tab.now.opened.graph, tab.result
+    graph, result = tab.now.graph, tab.result
     if not result:
         return ""
+    said = None
+    if asked := tab.prompt:
+        said = tab.studio.ask(
+            tab.now, asked, lambda p: p.generate(asked[0], chat=asked[1]), Step.CHECKED
+        )
     errors = tab.errors()
     fused = _fused(graph, errors or {})
     points = tuple((n, errors[n].added_db, errors[n].so_far_db) for n in fused) if errors else ()
@@ -50,6 +55,8 @@ def accuracy(tab: Tab) -> str:
         "panels/accuracy",
         tab=tab,
         result=result,
+        said=said,
+        unsaid=tab.now.failures.get(asked),
         errors=errors,
         recoverable=not tab.read_only and any(switches(result)),
         recoveries=tab.now.answers.get(RECOVERIES),

@@ -84,6 +84,8 @@ class Snapshot:
     answers: Mapping[Hashable, Any] = field(default_factory=dict)
     failures: Mapping[Hashable, str] = field(default_factory=dict)
     seen: Seen | None = None
+    own_graph: Graph | None = None
+    """The project's at this revision. A language model's changes as its methods part."""
 
     @property
     def phase(self) -> Phase:
@@ -97,7 +99,7 @@ class Snapshot:
 
     @property
     def graph(self) -> Graph:
-        return self._needed(self.model).graph
+        return self.own_graph or self._needed(self.model).graph
 
     @property
     def opened(self) -> "Project":

@@ -266,6 +266,7 @@ class Studio:
                 result = project.predict(wait=False)
                 unsettled = old.change and old.step is Step.PREDICTED
                 before = old.change.before if old.change and unsettled else old.result
+                before = before if new.graph is old.graph else None
                 undoable = any(each is old.version for each in project.timeline.past[-1:])
                 new = replace(new, result=result, change=Change(label, before, result, undoable))
             finally:
@@ -410,7 +411,9 @@ def _saved(now: Snapshot) -> Snapshot:
     sources = replace(now.sources, data=data, eval_data=eval_data)
     now.kept.colours = numbered(now.kept.colours, (now.version or version).plan, version.plan)
     now.kept.save(sources)
-    return replace(now, sources=sources, version=version, numbers=now.kept.colours)
+    return replace(
+        now, sources=sources, version=version, numbers=now.kept.colours, own_graph=now.opened.graph
+    )
 
 
 def _shape(result: Result) -> object:
@@ -419,4 +422,4 @@ def _shape(result: Result) -> object:
 
 def _unworked(now: Snapshot) -> Snapshot:
     parts = now.sources, now.project, now.keeper, now.version, now.numbers
-    return Snapshot(*parts, opening=now.opening, loading=now.loading)
+    return Snapshot(*parts, opening=now.opening, loading=now.loading, own_graph=now.own_graph)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from hetq.backends import devices
 from hetq.backends.devices import Profile
-from hetq.backends.registry import STARTER_PLAN
+from hetq.backends.registry import LANGUAGE_PLAN, STARTER_PLAN
 from hetq.graph.model import Node, Stage
 from hetq.plan import Plan
 from hetq.plan.rules import requested_targets
@@ -88,6 +88,10 @@ class Tab:
         """Names in the ATen graph, whichever view they were selected in."""
         self.focus: tuple[Pane, Node] | None = None
         """The clicked node, where it is not one of the ATen graph."""
+        self.method: str | None = None
+        """The one that is shown and placed. None stands for all."""
+        self.prompt: tuple[str, bool] | None = None
+        """What a language model is to continue, and whether as a chat."""
         self.query = ""
         self.dragging = False
         self.hovered: str | None = None
@@ -127,6 +131,8 @@ class Tab:
             for pane in self.panes if now.model else ():
                 self._supply(pane)
             return
+        if old.project and now.graph is not old.graph:
+            self.select(())
         if now.result is not old.result:
             self._note_corrections()
         if self.drawn:
@@ -147,6 +153,10 @@ class Tab:
         """The views that there are, with their titles."""
         seen = self.now.seen
         return {s: title for s, title in STAGES.items() if not seen or seen.view(s)}
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return self.now.project.methods if self.now.project else ()
 
     @property
     def editable(self) -> bool:
@@ -178,7 +188,11 @@ class Tab:
     @property
     def offered_devices(self) -> Mapping[str, Profile]:
         """All that are known, until a model that came without a plan has been given one."""
-        untouched = self.now.project and not self.read_only and self.now.plan == STARTER_PLAN
+        untouched = (
+            self.now.project
+            and not self.read_only
+            and self.now.plan in (STARTER_PLAN, LANGUAGE_PLAN)
+        )
         return devices.known() if untouched else {}
 
     @property
@@ -318,15 +332,19 @@ class Tab:
     def _supply(self, pane: Pane) -> None:
         stage, graph = pane.stage, self.now.graph
         if stage == "aten":
-            view: View | None = pane.view or aten_view(graph)
+            view: View | None = pane.view
+            basis = graph, self.method if graph.methods else None
+            if not view or (self.methods and view.basis != basis):
+                view, pane.untouched = aten_view(*basis), pane.untouched or bool(view)
         elif seen := self.now.seen:
             view = pane.view or lowered_view(seen, stage, seen.result)
         else:
             # Linking changes the q/dq nodes on the boundaries, and scales far from them.
-            work = partial(lowered_view, stage=stage, result=self.now.result)
-            view = self.studio.ask(self.now, stage, work, Step.LINKED) or pane.view
-            pane.stale = stage not in self.now.answers
-            pane.failure = self.now.failures.get(stage) or self.now.failure
+            work = partial(lowered_view, stage=stage, result=self.now.result, method=self.method)
+            key = (stage, self.method) if self.method else stage
+            view = self.studio.ask(self.now, key, work, Step.LINKED) or pane.view
+            pane.stale = key not in self.now.answers
+            pane.failure = self.now.failures.get(key) or self.now.failure
         if view and pane.room and view is not pane.view:
             first = pane.view is None
             pane.load(view)

@@ -33,6 +33,11 @@ def from_language_model(source: str) -> Model:
             or config.is_encoder_decoder
         ):
             raise InputError(f"llm:{name} is no causal language model. Open it as hf:{name}.")
+        if getattr(config, "attn_logit_softcapping", None):
+            raise InputError(
+                f"llm:{name} caps its attention's scores, as Gemma 2 does, and ExecuTorch's fused "
+                "attention cannot. Gemma and Gemma 3 do not."
+            )
         language = Language(_context(asked, config, name))
         # A config may name an attention kernel to download, so the choice is not left to it.
         module = transformers.AutoModelForCausalLM.from_pretrained(

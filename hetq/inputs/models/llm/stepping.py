@@ -41,6 +41,8 @@ class _Call:
 
 def make_stepping(model: Any, context: int) -> bool:
     """Changes the model in place. False if it has no attention layer of a known kind."""
+    from transformers import AttentionInterface
+
     call, forward = _Call(context), model.forward
     _with_linear_layers(model)
     layers = [
@@ -52,8 +54,6 @@ def make_stepping(model: Any, context: int) -> bool:
         elif all(
             hasattr(layer, name) for name in ("k_proj", "v_proj", "o_proj", "head_dim", "scaling")
         ):
-            if getattr(layer, "attn_logit_softcapping", None):
-                return False
             layer.forward = partial(_rotary, layer, call, slot, _quarter_turn(layer.head_dim))
         else:
             return False
@@ -66,8 +66,9 @@ def make_stepping(model: Any, context: int) -> bool:
         ).logits
         return logits.reshape(-1, logits.shape[-1])
 
-    # transformers makes no mask for an attention that it does not know.
-    model.config._attn_implementation = "hetq"
+    # transformers makes no mask for an attention that has none registered.
+    AttentionInterface.register("hetq", None)
+    model.set_attn_implementation("hetq")
     model.forward = MethodType(step, model)
     return bool(layers)
 
