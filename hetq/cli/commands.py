@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hetq.backends import registry
-from hetq.cli import show
+from hetq.cli import show, show_seen
 from hetq.errors import HetqError, InputError
 from hetq.files import check_outputs, write_output
-from hetq.inputs.sources import files_of
+from hetq.inputs.sources import files_of, with_context
+from hetq.jobs.operators import load_operators
 from hetq.plan import Plan, Target, load_plan
 from hetq.results.report import picked, plain
 from hetq.run.command import Command
@@ -34,7 +35,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_MODEL_HELP = "A .pt2 file, demo:NAME or file.py:factory."
+_MODEL_HELP = "A .pt2 file, demo:NAME, llm:NAME or file.py:factory."
+_SHOWN_HELP = f"{_MODEL_HELP} Or a .pte or an ETRecord, to look at."
 Model = Annotated[str, typer.Argument(help=_MODEL_HELP, metavar="MODEL")]
 PlanFile = Annotated[Path, typer.Option("--plan", help="The plan, a JSON file.")]
 Data = Annotated[
@@ -51,6 +53,9 @@ RunWith = Annotated[
     typer.Option(metavar="COMMAND", help="Run the .pte with this, as executor_runner would."),
 ]
 Report = Annotated[Path | None, typer.Option(help="Write the report here, as JSON.")]
+Context = Annotated[
+    int | None, typer.Option(help="The most tokens that an llm: model remembers. By default, 512.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Given = tuple[str | None, str | None, str | None]
 """The data, the evaluation data and the metric."""
@@ -62,11 +67,19 @@ BackendFiles = Annotated[
         callback=lambda files: [registry.register_file(file) or file for file in files or ()],
     ),
 ]
+Operators = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="LIBRARY",
+        help="Load custom operators from this module, Python file or native library.",
+        callback=lambda names: [load_operators(name) or name for name in names or ()],
+    ),
+]
 
 
 @app.command()
 def ui(
-    model: Annotated[str | None, typer.Argument(help=_MODEL_HELP, metavar="[MODEL]")] = None,
+    model: Annotated[str | None, typer.Argument(help=_SHOWN_HELP, metavar="[MODEL]")] = None,
     data: Data = None,
     plan: Annotated[str | None, typer.Option(help="The plan to start from.")] = None,
     eval_data: EvalData = None,
@@ -80,8 +93,11 @@ def ui(
     browser: Annotated[bool, typer.Option(help="Open the app in a browser.")] = True,
     run_with: RunWith = None,
     backend_files: BackendFiles = None,
+    operators: Operators = None,
+    context: Context = None,
 ) -> None:
     """Open the app. Without a model, on the demo."""
+    model = with_context(model, context)
     if plan:
         registry.adapters(load_plan(plan))
     if run_with is not None:
@@ -103,8 +119,11 @@ def build(
     report: Report = None,
     run_with: RunWith = None,
     backend_files: BackendFiles = None,
+    operators: Operators = None,
+    context: Context = None,
 ) -> None:
     """Lower, link and verify, and write the .pte if it passes."""
+    model = with_context(model, context)
     given = data, eval_data, metric
     writes = [output, report]
     with opened(model, plan, given, writes, backend_files, run_with) as (project, progress):
@@ -122,8 +141,11 @@ def check(
     report: Report = None,
     run_with: RunWith = None,
     backend_files: BackendFiles = None,
+    operators: Operators = None,
+    context: Context = None,
 ) -> None:
     """Do all that build does, but write no .pte. Exits with 1 if the plan fails."""
+    model = with_context(model, context)
     given = data, eval_data, metric
     with opened(model, plan, given, [report], backend_files, run_with) as (project, progress):
         result = project.verify(progress)
@@ -146,6 +168,7 @@ def diagnose(
         Path | None, typer.Option(help="A folder for a reproducer of each backend failure.")
     ] = None,
     backend_files: BackendFiles = None,
+    operators: Operators = None,
 ) -> None:
     """Put the whole model on a backend, and explain all that goes wrong."""
     if len(backend) > 2:
@@ -166,10 +189,28 @@ def diagnose(
 
 
 @app.command()
-def inspect(model: Model, as_json: Json = False) -> None:
-    """List a model's inputs, modules and ops: the names that a plan uses."""
+def inspect(
+    model: Annotated[str, typer.Argument(help=_SHOWN_HELP, metavar="MODEL")],
+    as_json: Json = False,
+    method: Annotated[str | None, typer.Option(help="Of a program: the one to report.")] = None,
+    etdump: Annotated[Path | None, typer.Option(help="Of a program: a run to time it by.")] = None,
+    etdump_mhz: Annotated[float | None, typer.Option(help="The rate of its ticks.")] = None,
+    operators: Operators = None,
+) -> None:
+    """List a model's inputs, modules and ops, or explain a .pte or an ETRecord."""
     import hetq
+    from hetq.seen.files import is_program
 
+    if is_program(model):
+        seen = hetq.inspect(model)
+        seen = seen.choose(method) if method else seen
+        costs = seen.costs(etdump, etdump_mhz)
+        if as_json:
+            return print_json(seen.to_dict() | {"costs": costs and costs.to_dict()})
+        show_seen.summary(seen)
+        return show_seen.costs(costs) if costs else None
+    if etdump:
+        raise InputError("--etdump goes with a .pte or an ETRecord. For a model, use hetq cost.")
     with hetq.open(model) as project:
         graph = project.graph
     if not as_json:

@@ -10,10 +10,12 @@ import typer
 from hetq.cli import show
 from hetq.cli.commands import (
     BackendFiles,
+    Context,
     Data,
     EvalData,
     Metric,
     Model,
+    Operators,
     PlanFile,
     app,
     opened,
@@ -21,6 +23,7 @@ from hetq.cli.commands import (
 from hetq.errors import HetqError, InputError
 from hetq.export.tables import placement_csv, qparams_csv
 from hetq.files import check_outputs, write_output
+from hetq.inputs.sources import with_context
 from hetq.plan import load_plan
 from hetq.plan.diff import differences
 
@@ -42,6 +45,7 @@ def export(
     eval_data: EvalData = None,
     metric: Metric = None,
     backend_files: BackendFiles = None,
+    operators: Operators = None,
 ) -> None:
     """Write a script, an HTML report, a table, an ETRecord or the files for firmware."""
     given = data, eval_data, metric
@@ -96,8 +100,11 @@ def diff(
     eval_data: EvalData = None,
     metric: Metric = None,
     backend_files: BackendFiles = None,
+    operators: Operators = None,
+    context: Context = None,
 ) -> None:
     """Show how two plans differ and, given a model, what that changes."""
+    model = with_context(model, context)
     plans = load_plan(first), load_plan(second)
     show.differences(differences(*plans))
     if model:

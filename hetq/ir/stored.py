@@ -15,6 +15,7 @@ from hetq.ir.language import ATTENTION
 from hetq.ir.program import Program, Ref, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.jobs.blobs import Blob, Parcel
+from hetq.jobs.operators import Library, named
 from hetq.jobs.worker import checkpoint
 
 Sample = tuple[torch.Tensor | int | float | bool | str | None, ...]
@@ -27,6 +28,8 @@ class StoredModel:
     blob: Blob
     weights: Blob
     macs: int
+    libraries: tuple[Library, ...]
+    """Those of its custom operators, which a worker loads as the job arrives."""
 
     @staticmethod
     def write(model: FloatModel, contents: Contents) -> "StoredModel":
@@ -36,7 +39,7 @@ class StoredModel:
     @staticmethod
     def of(model: FloatModel, weights: Blob) -> "StoredModel":
         work = sum(macs(model.program, step) for step in model.program.steps)
-        return StoredModel(Blob.write([model]), weights, work)
+        return StoredModel(Blob.write([model]), weights, work, named() if model.custom else ())
 
     @property
     def model(self) -> FloatModel:
@@ -67,7 +70,7 @@ def packed(added: Mapping[str, Any]) -> Parcel:
     """New weights, and compiled code. Only workers open it."""
     tensors = {key: value for key, value in added.items() if torch.is_tensor(value)}
     code = {
-        key: torch.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), dtype=torch.uint8)
+        key: memoryview(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
         for key, value in added.items()
         if key not in tensors
     }

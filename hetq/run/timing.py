@@ -97,13 +97,15 @@ class TimeOnHost(Job):
 
     def _pieces(self, contents: Contents) -> Iterator[tuple[Program, list[Any], list[str]]]:
         """Each part without the delegates that cannot run here, its inputs and its steps' names."""
+        from hetq.upstream.runtime import lacking_kernels
+
         for part in self.parts:
             edge = part.lowered.edge
             given = next(region_inputs(self.stored, self.samples, edge, part.region.handoff))
             here = runner_of(part.region.adapter).whole
             away = {step.name for step in edge.steps if step.op == DELEGATE and not here}
             away |= {s.name for s in edge.steps if s.op == GETITEM and s.reads[0] in away}
-            piece = edge.extract(edge.by_name.keys() - away)
+            piece = edge.extract(edge.by_name.keys() - away - lacking_kernels(edge))
             needed = edge.returning(map(Ref, piece.inputs))
             values = Interpreter(contents).run(needed, given)
             inputs = dict(zip(piece.inputs, values, strict=True))

@@ -7,24 +7,18 @@ from hetq.analysis import fixes
 from hetq.analysis.placed import PlacedModel
 from hetq.ir import ops
 from hetq.ir.program import DELEGATE, Program, Step
+from hetq.results import remarks
 from hetq.results.result import Finding
-from hetq.results.wording import count, naming
 
 
 def missing_kernels(now: PlacedModel) -> Iterator[Finding]:
     groups: dict[str, list[str]] = defaultdict(list)
     for part in now.partition.parts:
         for name, op in part.answer.lowered.kernelless.items() if part.answer.lowered else ():
-            groups[op.removeprefix("edge.")].append(name)
+            if ops.namespace(op) not in now.model.custom:
+                groups[op.removeprefix("edge.")].append(name)
     for op, nodes in groups.items():
-        yield Finding(
-            "error",
-            "no-kernel",
-            tuple(nodes),
-            f"{naming(now.graph, nodes)} needs {op}, which no target takes and for which "
-            "ExecuTorch has no kernel, so the program would not load. "
-            "Write it with other ops, or place it on a target that has it.",
-        )
+        yield remarks.no_kernel(now.graph, tuple(nodes), op)
 
 
 def _edges(now: PlacedModel) -> Iterator[Program]:
@@ -50,14 +44,8 @@ def quantized_on_portable(now: PlacedModel) -> Iterator[Finding]:
     }
     if nodes := tuple(name for name in names if name in now.requested):
         ours = [name for name in nodes if now.leaders[name] not in now.model.quantized]
-        yield Finding(
-            "warning",
-            "quantized-on-portable",
-            nodes,
-            f"{naming(now.graph, nodes)}: quantized, but left on portable kernels, which "
-            "dequantize, compute in float and quantize again. That costs time and gains nothing.",
-            fixes=tuple(fixes.keep_in_float(now, ours)) if ours else (),
-        )
+        offers = fixes.keep_in_float(now, ours) if ours else ()
+        yield remarks.quantized_on_portable(now.graph, nodes, offers)
 
 
 def dangling_qdq(now: PlacedModel) -> Iterator[Finding]:
@@ -70,11 +58,4 @@ def dangling_qdq(now: PlacedModel) -> Iterator[Finding]:
         if not any(name in edge.inputs for name in step.reads)
     ]
     if nodes := tuple(dict.fromkeys(s.origin or "" for s in steps if s.origin in now.requested)):
-        yield Finding(
-            "warning",
-            "dangling-qdq",
-            nodes,
-            f"{count(len(steps), 'q/dq op')} next to {naming(now.graph, nodes)} went into no "
-            "delegate. They run on portable kernels, so the runtime must link the quantized "
-            "kernel library.",
-        )
+        yield remarks.dangling_qdq(now.graph, nodes, len(steps))

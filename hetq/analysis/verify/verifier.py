@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from hetq.analysis import fitting, fixes
+from hetq.analysis.findings.custom import run_in_torch
 from hetq.analysis.needs import needs_of, used_adapters
 from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify.by_command import OnDevice
@@ -29,12 +28,13 @@ from hetq.link.splice import step_name
 from hetq.partition.answers import Rejection
 from hetq.partition.bisect import narrow
 from hetq.partition.settle import Part
+from hetq.results import remarks
 from hetq.results.accuracy import Accuracy, decibels
 from hetq.results.needs import Needs
 from hetq.results.result import Finding, NodeError
 from hetq.results.wording import naming
 from hetq.run.command import Command, CommandFailed
-from hetq.run.runners import runner_of, weakest
+from hetq.run.runners import RUNNERS, runner_of, weakest
 from hetq.run.segments import half_arithmetic
 
 _REFERENCE_MACS = 4e9
@@ -76,7 +76,7 @@ class Verifier:
         self._engine, self._data, self._work = engine, data, work
         self._now, self._linked = now, linked
         self._adapters = [linked.partition.parts[call[0]].region.adapter for call in linked.calls]
-        self._runner = weakest(self._adapters)
+        self._runner = RUNNERS[None] if run_in_torch(now) else weakest(self._adapters)
         profile = registry.profile_of(now.plan)
         by_unit = {
             u: a for a, call in zip(self._adapters, linked.calls, strict=True) for u in call[2]
@@ -227,8 +227,8 @@ class Verifier:
 
     def _on_text(self, text: Text, linked: Linked, pte: bytes) -> list[Tally]:
         run, file = self._engine.jobs.run, None
-        if all(runner_of(adapter).loads_pte for adapter in self._adapters):
-            file = Blob.write([torch.frombuffer(pte, dtype=torch.uint8)])
+        if self._runner.loads_pte:
+            file = Blob.write([memoryview(pte)])
             linked = replace(linked, program=Program({}, (), ()), extra=())
         self._speaker, windows = (linked, file), tokens_of(text, self._runner.slow)
         floats = run(
@@ -304,17 +304,8 @@ class Verifier:
             worth_it = found.wrong and narrowed <= 3
             culprits = self._blame(part, units, self._checked) if worth_it else ()
             nodes = culprits or units or part.region.units
-            verb = "miscompiles" if found.wrong else "loses precision in"
-            yield Finding(
-                "error" if found.wrong else "warning",
-                "miscompile" if found.wrong else "imprecise",
-                nodes,
-                f"{part.target} {verb} {naming(self._now.graph, nodes)}: the compiled delegate is "
-                f"{found.db:.1f} dB from a simulation of its own quantization, which rounding "
-                "cannot explain.",
-                fixes=self._escapes(nodes),
-                reproducible=bool(culprits),
-            )
+            told = remarks.miscompile(self._now.graph, nodes, part.target, found.db, found.wrong)
+            yield replace(told, fixes=self._escapes(nodes), reproducible=bool(culprits))
 
     def _escapes(self, nodes: Sequence[str]) -> tuple[Any, ...]:
         now = self._now

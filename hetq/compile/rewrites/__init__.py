@@ -27,7 +27,9 @@ from hetq.compile.rewrites import (
     pool_1d,
     reshape,
     rms_norm,
+    row_mean,
     scalar_operand,
+    siblings,
     spelling,
     window,
 )
@@ -43,7 +45,7 @@ from hetq.trees import leaves
 
 _EARLY = (pool_1d, rms_norm, spelling, window)
 """Before quantizing, for the ops that a quantizer would pass over."""
-_LATE = (attention, batched_product, image_mean, padding, reshape, scalar_operand)
+_LATE = (attention, batched_product, image_mean, padding, reshape, row_mean, scalar_operand)
 """After it, so that no grid changes and the new steps stay in float."""
 Sample = Callable[[], Sequence[Any]] | None
 """Gives the region's inputs in one call."""
@@ -82,7 +84,8 @@ def rewritten(
     if not backend.takes_float or has_passes:
         return region, became
     region, more = _with_recipes(region, contents, adapter, sample, early=False)
-    return constants.folded(region, contents, backend.folds_weights)[0], became | more
+    region, _ = constants.folded(region, contents, backend.folds_weights)
+    return siblings.together(region), became | more
 
 
 def _with_recipes(

@@ -3,10 +3,12 @@
 from hetq.ui.gestures import (
     costing,
     devices,
+    language,
     looking,
     opening,
     placing,
     planning,
+    seeing,
     selecting,
     targets,
 )
@@ -15,11 +17,13 @@ from hetq.ui.gestures.registry import perform
 __all__ = [
     "costing",
     "devices",
+    "language",
     "looking",
     "opening",
     "perform",
     "placing",
     "planning",
+    "seeing",
     "selecting",
     "targets",
 ]

@@ -14,7 +14,8 @@ from hetq.pipeline.history import Version
 from hetq.plan import Plan
 from hetq.results.result import Finding, Progress, Result
 from hetq.saving import Keeper, Sources
-from hetq.ui.canvas.colours import target_colours
+from hetq.seen.values import Seen
+from hetq.ui.canvas.colours import colours_of, target_colours
 
 if TYPE_CHECKING:
     from hetq.project import Project
@@ -32,6 +33,8 @@ class Phase(Enum):
     SKETCHED = auto()
     """A model's graph is drawn, and its project is loading."""
     OPEN = auto()
+    SEEN = auto()
+    """A program that hetq did not build is shown, and cannot be edited."""
 
 
 class Step(IntEnum):
@@ -80,18 +83,23 @@ class Snapshot:
     asked: frozenset[Hashable] = frozenset()
     answers: Mapping[Hashable, Any] = field(default_factory=dict)
     failures: Mapping[Hashable, str] = field(default_factory=dict)
+    seen: Seen | None = None
+    own_graph: Graph | None = None
+    """The project's at this revision. A language model's changes as its methods part."""
 
     @property
     def phase(self) -> Phase:
+        if self.seen:
+            return Phase.SEEN
         return Phase.OPEN if self.project else Phase.SKETCHED if self.sketch else Phase.EMPTY
 
     @property
-    def model(self) -> "Project | Sketch | None":
-        return self.project or self.sketch
+    def model(self) -> "Project | Sketch | Seen | None":
+        return self.project or self.sketch or self.seen
 
     @property
     def graph(self) -> Graph:
-        return self._needed(self.model).graph
+        return self.own_graph or self._needed(self.model).graph
 
     @property
     def opened(self) -> "Project":
@@ -102,6 +110,9 @@ class Snapshot:
         return self._needed(self.keeper)
 
     def _needed(self, part: T | None) -> T:
+        if part is None and self.seen:
+            way = "Continue in hetq" if self.seen.method.kept else "Open its model"
+            raise InputError(f"hetq did not build this program, so it is read-only. {way} to edit.")
         if part is None:
             raise InputError(
                 "The model is still loading." if self.sketch else "Open a model first."
@@ -113,6 +124,8 @@ class Snapshot:
         return self._needed(self.version).plan
 
     def colours(self, other: Plan | None = None) -> dict[str, str]:
+        if self.seen:
+            return colours_of(self.seen)
         return target_colours(self.numbers, self.plan, other) if self.project else {}
 
     @property

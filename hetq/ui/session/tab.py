@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from hetq.backends import devices
 from hetq.backends.devices import Profile
-from hetq.backends.registry import STARTER_PLAN
+from hetq.backends.registry import LANGUAGE_PLAN, STARTER_PLAN
 from hetq.graph.model import Node, Stage
 from hetq.plan import Plan
 from hetq.plan.rules import requested_targets
@@ -16,7 +16,7 @@ from hetq.results.costs import Costs
 from hetq.results.result import UNCALIBRATED, NodeError, Preview, Rescale, Result
 from hetq.ui.canvas.overlays import OVERLAYS, Facts, Overlay
 from hetq.ui.canvas.pane import Pane
-from hetq.ui.canvas.views import View, aten_view, found_in, lowered_view
+from hetq.ui.canvas.views import STAGES, View, aten_view, found_in, lowered_view
 from hetq.ui.session.drafts import Drafts
 from hetq.ui.session.snapshot import ERRORS, Step
 from hetq.ui.session.studio import Studio, explain
@@ -79,6 +79,8 @@ class Tab:
         mark = self._bookmarks.get(self.now.sources.model, Bookmark())
         rooms = [pane.room for pane in (*self.panes, self.panes[0])]
         self.panes = [Pane(stage, room) for stage, room in zip(mark.stages, rooms, strict=False)]
+        if lacking := [pane for pane in self.panes if pane.stage not in self.stages]:
+            self.panes = [Pane(next(iter(self.stages)), lacking[0].room or rooms[0])]
         self.drafts = deepcopy(mark.drafts)
         self.drawn = False
         """Whether the graph is on screen. Until then nothing else may take time."""
@@ -86,6 +88,10 @@ class Tab:
         """Names in the ATen graph, whichever view they were selected in."""
         self.focus: tuple[Pane, Node] | None = None
         """The clicked node, where it is not one of the ATen graph."""
+        self.method: str | None = None
+        """The one that is shown and placed. None stands for all."""
+        self.prompt: tuple[str, bool] | None = None
+        """What a language model is to continue, and whether as a chat."""
         self.query = ""
         self.dragging = False
         self.hovered: str | None = None
@@ -115,14 +121,18 @@ class Tab:
         self.now = now
         if now.opening is not old.opening:
             self._reset()
-            if old.sketch and now.load_error and now.project:
+            if old.sketch and now.load_error and now.model:
                 self.dialog = Dialog("open", {"sources": old.sources, "submitted": True})
+        elif now.seen and now.load_error and not old.load_error and not self.dialog:
+            self.say(now.load_error, "error")
         elif old.sketch and now.project:
             self._leave_sketch()
         if now.project is None:
-            for pane in self.panes if now.sketch else ():
+            for pane in self.panes if now.model else ():
                 self._supply(pane)
             return
+        if old.project and now.graph is not old.graph:
+            self.select(())
         if now.result is not old.result:
             self._note_corrections()
         if self.drawn:
@@ -139,9 +149,24 @@ class Tab:
         return self.now.result if self.drawn else None
 
     @property
+    def stages(self) -> Mapping[Stage, str]:
+        """The views that there are, with their titles."""
+        seen = self.now.seen
+        return {s: title for s, title in STAGES.items() if not seen or seen.view(s)}
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return self.now.project.methods if self.now.project else ()
+
+    @property
+    def editable(self) -> bool:
+        return not (self.read_only or self.now.seen)
+
+    @property
     def verified(self) -> bool:
         """Whether the program has passed, and every pane shows it."""
-        return self.drawn and self.now.passed and not any(pane.stale for pane in self.panes)
+        passed = self.now.passed and not self.now.seen
+        return self.drawn and passed and not any(pane.stale for pane in self.panes)
 
     @property
     def found(self) -> frozenset[str]:
@@ -163,7 +188,11 @@ class Tab:
     @property
     def offered_devices(self) -> Mapping[str, Profile]:
         """All that are known, until a model that came without a plan has been given one."""
-        untouched = self.now.project and not self.read_only and self.now.plan == STARTER_PLAN
+        untouched = (
+            self.now.project
+            and not self.read_only
+            and self.now.plan in (STARTER_PLAN, LANGUAGE_PLAN)
+        )
         return devices.known() if untouched else {}
 
     @property
@@ -213,6 +242,8 @@ class Tab:
         return self._overlay[1]
 
     def errors(self) -> Mapping[str, NodeError] | None:
+        if self.now.seen:
+            return None
         return self.studio.ask(self.now, ERRORS, lambda project: project.node_errors())
 
     @property
@@ -222,6 +253,8 @@ class Tab:
     @property
     def program(self) -> object:
         """All that decides the `.pte`, which figures, requirements and wording do not."""
+        if self.now.seen:
+            return self.now.opening
         plan = self.now.plan
         kinds = {n: t.model_copy(update={"speed": None}) for n, t in plan.targets.items()}
         asked = [kinds[target] for target in requested_targets(plan, self.now.graph).values()]
@@ -251,7 +284,9 @@ class Tab:
                 self.effect("look", pane=index, rect=rect, glide=True, gently=gently)
 
     def set_stages(self, stages: Iterable[Stage]) -> None:
-        kept = dict(enumerate(self.panes))
+        kept, stages = dict(enumerate(self.panes)), [s for s in stages if s in self.stages]
+        if not stages:
+            return
         self.panes = [
             kept[at] if at in kept and kept[at].stage == stage else Pane(stage)
             for at, stage in enumerate(stages)
@@ -297,13 +332,19 @@ class Tab:
     def _supply(self, pane: Pane) -> None:
         stage, graph = pane.stage, self.now.graph
         if stage == "aten":
-            view: View | None = pane.view or aten_view(graph)
+            view: View | None = pane.view
+            basis = graph, self.method if graph.methods else None
+            if not view or (self.methods and view.basis != basis):
+                view, pane.untouched = aten_view(*basis), pane.untouched or bool(view)
+        elif seen := self.now.seen:
+            view = pane.view or lowered_view(seen, stage, seen.result)
         else:
             # Linking changes the q/dq nodes on the boundaries, and scales far from them.
-            work = partial(lowered_view, stage=stage, result=self.now.result)
-            view = self.studio.ask(self.now, stage, work, Step.LINKED) or pane.view
-            pane.stale = stage not in self.now.answers
-            pane.failure = self.now.failures.get(stage) or self.now.failure
+            work = partial(lowered_view, stage=stage, result=self.now.result, method=self.method)
+            key = (stage, self.method) if self.method else stage
+            view = self.studio.ask(self.now, key, work, Step.LINKED) or pane.view
+            pane.stale = key not in self.now.answers
+            pane.failure = self.now.failures.get(key) or self.now.failure
         if view and pane.room and view is not pane.view:
             first = pane.view is None
             pane.load(view)
