@@ -231,7 +231,8 @@ class Project:
         with self._editing:
             graph = self.graph
             if method and nodes:
-                rule = Rule(target=target, methods=(method,), nodes=tuple(nodes))
+                names = tuple(getattr(graph.nodes.get(n), "twin", None) or n for n in nodes)
+                rule = Rule(target=target, methods=(method,), nodes=names)
                 graph, nodes = graph.whole, matches(rule, graph)
             if nodes:
                 self.edit(with_selection(self.plan, graph, target, nodes))

@@ -34,7 +34,7 @@ def save_llm(folder, family="llama", layers=1, **more):
         del sizes["intermediate_size"], sizes["num_key_value_heads"], sizes["head_dim"]
     ends = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=len(tokenizer), num_hidden_layers=layers, **sizes, **ends, **more
+        family, vocab_size=len(tokenizer), num_hidden_layers=layers, **(sizes | ends | more)
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")

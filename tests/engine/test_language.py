@@ -172,7 +172,8 @@ def test_repeated_layers_give_the_bytes_of_layers_that_are_each_lowered(tmp_path
     assert programs[0][0] and programs[0] == programs[1]
 
 
-def test_a_program_that_gives_the_wrong_tokens_misses_the_default_floor(llama):
+@slow
+def test_a_program_that_gives_the_wrong_tokens_misses_the_default_floor(tmp_path):
     class Misreading(Executor):
         """Scores the program on other tokens than the float model read."""
 
@@ -181,10 +182,9 @@ def test_a_program_that_gives_the_wrong_tokens_misses_the_default_floor(llama):
                 job = replace(job, windows=[(n, tokens[::-1]) for n, tokens in job.windows])
             return shared_workers().submit(job)
 
-    with hetq.open(
-        llama[-1], [TEXT], plan("float"), eval_data=[TEXT[9:]], executor=Misreading()
-    ) as p:
-        result = p.verify()
+    save_llm(tmp_path, initializer_range=0.5)
+    with hetq.open(f"llm:{tmp_path}", [TEXT], plan("float"), executor=Misreading()) as project:
+        result = project.verify()
     assert result.pte is None and "low-accuracy" in kinds(result)
 
 
