@@ -102,7 +102,7 @@ def by_aimet(module: Any, program: Any, calibration: Any, unseen: Any) -> list[s
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = ["distilbert", "dinov2", "vit", "whisper_encoder", "resnet18"]
+    names = ["distilbert", "vit", "whisper_encoder", "dinov2"]
     parser.add_argument("names", nargs="*", default=names)
     tools = {"hetq": (OPTIONS, own), "nncf": (NNCF, by_nncf), "aimet": (AIMET, by_aimet)}
     parser.add_argument("--by", choices=tools, default="hetq")
