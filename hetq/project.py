@@ -19,7 +19,7 @@ from hetq.backends import registry
 from hetq.backends.registry import LANGUAGE_PLAN, STARTER_PLAN
 from hetq.errors import HetqError, InputError
 from hetq.export.reproducer import reproducer
-from hetq.files import check_output, write_output
+from hetq.files import check_outputs, write_output
 from hetq.graph.model import Graph, Stage
 from hetq.inputs.data.load import DataSource
 from hetq.inputs.metrics import Metric, MetricSource, load_metric
@@ -381,6 +381,8 @@ class Project:
         self._subject.model.require_plain(f"The export of the kind {kind}")
         now = self._now
         result, work = self.verify(), self._work(now, None)
+        if result.ptd:
+            raise InputError(f"The export of the kind {kind} needs external_weights to be off.")
         if not result.pte:
             raise HetqError(f"The plan gives no program. {result.obstacle.message}")
         confirmed = self._confirm(now, work)
@@ -389,12 +391,15 @@ class Project:
         return export(kind, built, stem)
 
     def build(self, path: str | os.PathLike[str], progress: OnProgress = None) -> Result:
-        """Verifies, and writes the `.pte` only if the result is `ok`."""
-        check_output(path, self.sources)
+        """Verifies, and writes the `.pte` only if the result is `ok`, with any `.ptd` beside it."""
+        weights = Path(path).with_suffix(".ptd") if self.plan.external_weights else None
+        check_outputs([Path(path), weights], self.sources)
         result = self.verify(progress)
         if result.ok and (withheld := result.withheld):
             others = (finding for finding in result.findings if finding is not withheld)
             return replace(result, findings=(replace(withheld, severity="error"), *others))
+        if weights and result.ptd:
+            write_output(weights, result.ptd)
         if result.pte:
             write_output(path, result.pte)
         return result
@@ -407,7 +412,8 @@ class Project:
         # The stock pipeline gets the user's ops as they are.
         now = self._now.with_plan(self.plan.model_copy(update={"rewrites": False}))
         confirmed = now.confirm(self._aside(now, None))
-        return compose(confirmed, self._subject.source.program, now.engine.stats)
+        source: Any = self._subject.source
+        return compose(confirmed, source.program, now.engine.stats)
 
     def view(self, stage: Stage) -> Graph | None:
         """The quantized and Edge graphs are those of the latest lowered plan, linked if it was."""

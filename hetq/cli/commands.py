@@ -128,7 +128,8 @@ def build(
     writes = [output, report]
     with opened(model, plan, given, writes, backend_files, run_with) as (project, progress):
         result = project.build(output, progress)
-    _conclude(result, report, f"Wrote {output}" if result.ok else f"Did not write {output}")
+    written = f"{output} and {output.with_suffix('.ptd')}" if result.ptd else output
+    _conclude(result, report, f"Wrote {written}" if result.ok else f"Did not write {output}")
 
 
 @app.command()

@@ -65,7 +65,7 @@ def table(*headers: str, numbers: Sequence[str] = ()) -> Table:
 
 def result(result: results.Result, verdict: str, everything: bool) -> None:
     summary(result, everything)
-    size = f" ({filesize.decimal(len(result.pte))})" if result.pte else ""
+    size = f" ({filesize.decimal(result.pte_bytes or 0)})" if result.pte else ""
     out.print(f"{verdict}{size}.", style="bold green" if result.ok else "bold red", soft_wrap=True)
 
 

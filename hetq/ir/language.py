@@ -41,8 +41,10 @@ def attend(
         )
     caches[slot] = seen[0], seen[1]
     mask = torch.ones(end - start, end).tril(start).bool() if mask is None else mask[:, :end]
-    heads = (tensor.transpose(1, 2) for tensor in (query, *seen))
-    result = functional.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True)  # type: ignore[call-arg]
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, *seen))
+    result = functional.scaled_dot_product_attention(
+        query, key, value, mask, scale=scale, enable_gqa=True
+    )
     return result.transpose(1, 2).contiguous()
 
 
@@ -88,5 +90,5 @@ class Language:
             return
         for at in range(0, len(tokens) - 1, self.chunk):
             some = tokens[at : at + self.chunk]
-            yield PREFILL, *inputs([*some, *some[-1:] * (self.chunk - len(some))], at)  # type: ignore[operator]
+            yield PREFILL, *inputs([*some, *[some[-1]] * (self.chunk - len(some))], at)
         yield DECODE, *inputs(tokens[-1:], len(tokens) - 1)

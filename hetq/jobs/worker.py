@@ -39,9 +39,10 @@ class WarmUp:
 
 def pickled(value: Any) -> list[bytes]:
     """In pieces, among which a large `bytes` object is itself and not a copy."""
-    pieces: list[bytes] = []
+    pieces: list[Any] = []
     pickle.dump(value, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
-    return pieces
+    # That is how a large numpy array comes, and it has no length.
+    return [p.raw() if isinstance(p, pickle.PickleBuffer) else p for p in pieces]
 
 
 def send(pipe: Any, pieces: list[bytes]) -> None:

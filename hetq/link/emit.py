@@ -1,8 +1,10 @@
 """An Edge program to the bytes of a `.pte`. This runs in a worker."""
 
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
@@ -24,6 +26,7 @@ from hetq.link.attention import fused
 from hetq.upstream.private_names import load_trees, unverified
 
 _CONFIG = unverified()
+_WEIGHTS = "weights"
 
 
 class _Outputs:
@@ -57,18 +60,20 @@ def executorch_program(
     contents: Contents,
     model: FloatModel | None = None,
     handles: Mapping[str, Sequence[int]] = {},
+    external: bool = False,
 ) -> ExecutorchProgramManager:
     """`edge` has the signature of `model`, if there is one, and so its methods and state.
 
     `handles` has debug handles by step: one for an op, and those of its ops for a delegate.
     Each kernel of a run gets one of the handles of the call that stands for the run.
+    With `external`, the weights are left for `weights_file`.
     """
     model = model or FloatModel(edge, {}, ())
     made = {
-        name: _method(model.part(edge, name), contents, own, handles)
+        name: _method(model.part(edge, name), contents, own, handles, external)
         for name, own in model.each.items()
     }
-    config = ExecutorchBackendConfig()
+    config = ExecutorchBackendConfig(external_constants=external and (lambda node: _WEIGHTS))
     if model.methods and model.remembers:
         config.memory_planning_pass = MemoryPlanningPass(share_mutable_buffers=True)
     with ExitStack() as stack:
@@ -82,19 +87,33 @@ def executorch_program(
     return emitted
 
 
+def weights_file(emitted: ExecutorchProgramManager) -> bytes | None:
+    """The `.ptd`, if any weight is external."""
+    with tempfile.TemporaryDirectory() as folder:
+        emitted.write_tensor_data_to_file(folder)
+        return next((file.read_bytes() for file in Path(folder).iterdir()), None)
+
+
 def _method(
-    edge: Program, contents: Contents, model: FloatModel, handles: Mapping[str, Sequence[int]]
+    edge: Program,
+    contents: Contents,
+    model: FloatModel,
+    handles: Mapping[str, Sequence[int]],
+    external: bool,
 ) -> tuple[Materializer, ExportedProgram]:
     edge, held_by = inlined(edge, kernels_of)
 
     def delegate(compiled: Compiled, outputs: Callable[[], Any]) -> LoweredBackendModule:
         code: DelegateCode = contents[compiled.key]
+        named = code.named_data
+        if external and named:
+            named = replace(named, pte_data={}, external_data={_WEIGHTS: named.pte_data})
         return LoweredBackendModule(
             _Outputs(outputs),
             code.backend_id,
             code.processed,
             list(code.compile_specs),
-            code.named_data,
+            named,
             list(code.scratch_specs),
         )
 

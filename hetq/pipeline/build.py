@@ -120,9 +120,11 @@ class Build:
         if not work.current():
             raise Superseded
         result = self.result(linked, [*found.findings, *limits.unmet(linked, found)], found.needs)
-        size = len(found.pte) if found.pte and result.deployable else None
+        size = len(found.pte) + len(found.ptd or b"") if found.pte and result.deployable else None
         pte = found.pte if result.ok and not result.withheld else None
-        result = replace(result, accuracy=found.accuracy, pte_bytes=size, pte=pte)
+        result = replace(
+            result, accuracy=found.accuracy, pte_bytes=size, pte=pte, ptd=pte and found.ptd
+        )
         return Verified(result, linked, found)
 
     def result(

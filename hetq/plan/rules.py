@@ -1,6 +1,6 @@
 """What a plan's rules mean for a graph, and the rules that a selection becomes."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -169,7 +169,8 @@ def with_selection(plan: Plan, graph: Graph, target: str, selection: Collection[
     left = set(selection) if shown is graph else named
     if left and left <= _placed_by_hand(plan, graph, target):
         return plan
-    scopes = {(): set(graph.nodes), **{(name,): set(ops) for name, ops in graph.methods.items()}}
+    scopes: dict[tuple[str, ...], Set[str]] = {(): graph.nodes.keys()}
+    scopes |= {(name,): ops for name, ops in graph.methods.items()}
     rules = []
     for methods, scope in scopes.items():
         modules = []

@@ -148,6 +148,8 @@ class Plan(_Strict):
     """Whether the program itself takes and returns integers, where its first and last ops do."""
     rewrites: bool = True
     """Whether an op may be put in another form, so that its target takes more of it."""
+    external_weights: bool = False
+    """Whether the weights go in a `.ptd` file beside the `.pte`."""
     feedback: dict[str, Annotated[int, Field(ge=0)]] = {}
     """By input, the position of the output that a caller feeds back into it. They share a grid."""
     device: Device = Device()

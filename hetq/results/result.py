@@ -223,6 +223,8 @@ class Result:
     """The linked program's size, even if it fails a check."""
     needs: Needs | None = None
     """What a runtime must link and reserve, once a deployable program has been emitted."""
+    ptd: bytes | None = field(default=None, repr=False)
+    """The weights that go with `pte`, if the plan keeps them apart. `pte_bytes` counts them too."""
 
     @property
     def ok(self) -> bool:

@@ -1,7 +1,7 @@
 """Calling a compiled program as its user would: floats in, floats out."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,18 +12,30 @@ from hetq.graph.model import QParams
 from hetq.ir.float_model import FloatModel
 from hetq.ir.program import Program, Spec
 from hetq.ir.stored import StoredModel
+from hetq.jobs.blobs import Blob
 from hetq.partition.answers import Handoff
 
 Run = Callable[[Any], Sequence[Any]]
 
 
-def on_runtime(model: FloatModel, pte: bytes | str) -> Run:
+class OnDisk(NamedTuple):
+    """An emitted program as files, which workers map and so need not be sent."""
+
+    pte: Blob
+    ptd: Blob | None
+
+    @staticmethod
+    def of(pte: bytes, ptd: bytes | None) -> "OnDisk":
+        return OnDisk(Blob.write([memoryview(pte)]), Blob.write([memoryview(ptd)]) if ptd else None)
+
+
+def on_runtime(model: FloatModel, files: OnDisk) -> Run:
     """The linked program as a function from a sample to the outputs that the user sees."""
     from hetq.upstream.runtime import load, load_language_kernels
 
     if model.fused:
         load_language_kernels()
-    program = load(pte, list(model.each))
+    program = load(files.pte.path, list(model.each), files.ptd.path if files.ptd else None)
 
     def run(sample: Any) -> Sequence[Any]:
         method, inputs = model.called(sample)

@@ -1,24 +1,23 @@
 """Driving a language model, float or compiled. This runs in a worker."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
 from hetq.ir.interpret import Interpreter
 from hetq.ir.stored import Calls, StoredModel
-from hetq.jobs.blobs import Blob
 from hetq.jobs.job import Job
 from hetq.jobs.worker import checkpoint
 from hetq.link.program import Linked
-from hetq.run.loop import Run, on_runtime
+from hetq.run.loop import OnDisk, Run, on_runtime
 from hetq.run.segments import Segmented
 
 
 class Speaker:
     """Runs the float model, or a linked program: whole from `pte`, or else delegate by delegate."""
 
-    def __init__(self, program: StoredModel | Linked, pte: Blob | None = None) -> None:
+    def __init__(self, program: StoredModel | Linked, pte: OnDisk | None = None) -> None:
         model = (program.stored if isinstance(program, Linked) else program).model
         assert model.language
         self.language, self.apart = model.language, bool(model.methods)
@@ -28,9 +27,9 @@ class Speaker:
         elif pte:
             for adapter in set(program.adapters.values()):
                 adapter.create().load_emulator()
-            self._run = on_runtime(model, pte.path)
+            self._run = on_runtime(model, pte)
         else:
-            segmented = Segmented(program.contents(), program.adapters, portable_too=False)
+            segmented = Segmented(program.contents(), program.adapters, False, native_fp16=True)
             segmented.checking = False
             self._run = Calls(model, program.program, segmented)
 
@@ -51,7 +50,7 @@ class Continue(Job):
     prompt: Sequence[int]
     most: int
     ends: Collection[int]
-    pte: Blob | None = field(default=None, repr=False)
+    pte: OnDisk | None = None
 
     def __call__(self) -> list[int]:
         speaker, new, position, made = Speaker(self.program, self.pte), self.prompt, 0, list[int]()

@@ -49,7 +49,9 @@ def load_language_kernels() -> None:
     import_module("executorch.extension.llm.custom_ops.custom_ops")
 
 
-def load(pte: bytes | str, methods: Sequence[str] = ("forward",)) -> Callable[..., Sequence[Any]]:
+def load(
+    pte: bytes | str, methods: Sequence[str] = ("forward",), ptd: str | None = None
+) -> Callable[..., Sequence[Any]]:
     """From bytes or a path, at the first call, which may name a method after its inputs.
 
     All are loaded together, since loading one gives any state that they share its first values.
@@ -57,7 +59,7 @@ def load(pte: bytes | str, methods: Sequence[str] = ("forward",)) -> Callable[..
 
     @cache
     def program() -> Any:
-        loaded = Runtime.get().load_program(pte)
+        loaded = Runtime.get().load_program(pte, data_path=ptd)
         for name in methods:
             loaded.load_method(name)
         return loaded

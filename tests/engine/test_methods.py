@@ -65,6 +65,17 @@ def test_one_pte_holds_each_method_and_they_share_state(tmp_path):
         assert sqnr(wanted[0], loaded[name].execute(inputs)[0].view_as(wanted[0])) > 30
 
 
+def test_weights_go_in_a_ptd_by_choice(tmp_path):
+    net = Net(lambda self, x: self.norm(self.up(x)), up=nn.Linear(256, 256), norm=nn.LayerNorm(256))
+    inputs = (torch.randn(2, 256),)
+    with hetq.open((net, inputs), [inputs], plan("float") | {"external_weights": True}) as project:
+        result = project.build(pte := tmp_path / "model.pte")
+    sizes = pte.stat().st_size, (ptd := tmp_path / "model.ptd").stat().st_size
+    assert sizes[0] < 10_000 < 256 * 256 * 4 < sizes[1] and result.pte_bytes == sum(sizes)
+    program = Runtime.get().load_program(pte, data_path=ptd)
+    assert sqnr(net(*inputs), program.load_method("forward").execute(inputs)[0]) > 80
+
+
 def test_bad_methods_and_traces_are_refused():
     methods, (first, *rest) = notebook(), calls()
     for data, cause in [

@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy
 import psutil
 import pytest
 import torch
@@ -80,3 +81,7 @@ def test_a_worker_lets_go_of_each_jobs_weights(cold_cache):
     finally:
         workers.shutdown()
     assert maps.count("hetq-scratch") <= 1
+
+
+def test_a_large_array_comes_back_from_a_worker():
+    assert shared_workers().submit(numpy.arange, 100_000).result().sum() == 4_999_950_000

@@ -20,7 +20,7 @@ from hetq.jobs.job import Job, WorkerLost
 from hetq.link.manifest import Manifest, manifest
 from hetq.link.program import Linked
 from hetq.partition.answers import Handoff
-from hetq.run.loop import Run, in_floats, on_runtime, region_inputs
+from hetq.run.loop import OnDisk, Run, in_floats, on_runtime, region_inputs
 from hetq.run.segments import Segmented
 from hetq.trees import leaves
 
@@ -56,15 +56,17 @@ def failed(error: Exception, call: int | None = None) -> Tally:
 class Emitted:
     pte: bytes
     manifest: Manifest
+    ptd: bytes | None
 
 
 @dataclass(frozen=True)
 class Emit(OnProgram):
     converter: Adapter | None = None
     """The backend whose own kernels run the q/dq steps outside the delegates."""
+    external: bool = False
 
     def __call__(self) -> Emitted | Tally:
-        from hetq.link.emit import executorch_program
+        from hetq.link.emit import executorch_program, weights_file
         from hetq.upstream.segments import with_shared_constants
 
         program, model = self.linked.program, self.linked.stored.model
@@ -72,9 +74,11 @@ class Emit(OnProgram):
             if self.converter and isinstance(backend := self.converter.create(), Deploying):
                 program = replace(program, steps=tuple(map(backend.conversion, program.steps)))
             contents = self.linked.contents()
-            made = executorch_program(program, contents, model)
+            made = executorch_program(program, contents, model, external=self.external)
             return Emitted(
-                with_shared_constants(made.buffer), manifest(made.executorch_program, model.each)
+                with_shared_constants(made.buffer),
+                manifest(made.executorch_program, model.each),
+                weights_file(made),
             )
         except Exception as error:
             return failed(error)
@@ -97,7 +101,7 @@ class RunAndCompare(OnProgram):
     """The calls in which each delegate is compared with its simulation."""
     portable_too: bool = True
     native_fp16: bool = False
-    pte: bytes | None = field(default=None, repr=False)
+    pte: OnDisk | None = None
 
     def __call__(self) -> Tally:
         linked, samples, model = self.linked, self.samples, self.linked.stored.model

@@ -18,6 +18,7 @@ from hetq.ir.program import Step
 from hetq.ir.stored import StoredModel
 from hetq.jobs.blobs import Blob, Parcel
 from hetq.jobs.job import Job
+from hetq.run.loop import OnDisk
 from hetq.run.speaking import Speaker
 
 MOST_WINDOWS = 4
@@ -57,7 +58,7 @@ class Score(OnProgram):
     to_the_end: bool
     """Whether also to make the longest call at the end of the context, to see that it runs."""
     logits: Sequence[Blob] = field(repr=False)
-    pte: Blob | None = field(repr=False)
+    pte: OnDisk | None
 
     def __call__(self) -> Tally:
         try:

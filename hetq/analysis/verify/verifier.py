@@ -18,10 +18,10 @@ from hetq.analysis.verify.text import FloatLogits, Score, tokens_of
 from hetq.backends import registry
 from hetq.calibrate.samples import Samples
 from hetq.compile.engine import Engine
+from hetq.errors import InputError
 from hetq.ir import ops
 from hetq.ir.float_model import FloatModel
 from hetq.ir.program import Program
-from hetq.jobs.blobs import Blob
 from hetq.jobs.job import Job, Work
 from hetq.link.program import Linked, alone, link
 from hetq.link.splice import step_name
@@ -34,6 +34,7 @@ from hetq.results.needs import Needs
 from hetq.results.result import Finding, NodeError
 from hetq.results.wording import naming
 from hetq.run.command import Command, CommandFailed
+from hetq.run.loop import OnDisk
 from hetq.run.runners import RUNNERS, runner_of, weakest
 from hetq.run.segments import half_arithmetic
 
@@ -54,8 +55,9 @@ class Verification:
     moved: bool = False
     """Whether a delegate failed, and its ops are now rejected. The plan must be confirmed again."""
     needs: Needs | None = None
-    speaker: tuple[Linked, Blob | None] | None = None
+    speaker: tuple[Linked, OnDisk | None] | None = None
     """For a language model, what a `Speaker` needs to run it."""
+    ptd: bytes | None = None
 
 
 def _first_calls(model: FloatModel, samples: Samples) -> list[int]:
@@ -84,7 +86,7 @@ class Verifier:
         self._halves = half_arithmetic(by_unit) if not profile or profile.native_fp16 else {}
         """The units that the device computes in 16-bit floats, and so not as this host does."""
         self._checked = _first_calls(engine.model, data.samples)
-        self._speaker: tuple[Linked, Blob | None] | None = None
+        self._speaker: tuple[Linked, OnDisk | None] | None = None
         if not engine.model.remembers:
             self._checked += data.samples.one_of_each
 
@@ -100,13 +102,17 @@ class Verifier:
         accuracy = self._data.accuracy(self._engine.model, tally, evidence)
         pte, needs = emitted.pte, None
         if all(adapter.kind.deployable for adapter in self._adapters):
-            needs = needs_of(self._linked, emitted.manifest, len(pte))
+            needs = needs_of(self._linked, emitted.manifest, len(pte) + len(emitted.ptd or b""))
+        if command and emitted.ptd:
+            raise InputError("A command is given only the .pte, so turn external_weights off.")
         if command and needs:
             device = OnDevice(command, self._engine, pte, needs, self._work)
             return replace(self._by_command(device, accuracy, tally, explain), needs=needs)
         found = self._judged(pte, accuracy, tally, explain)
         findings = *found.findings, *self._half_sums()
-        return replace(found, findings=findings, needs=needs, speaker=self._speaker)
+        return replace(
+            found, findings=findings, needs=needs, speaker=self._speaker, ptd=emitted.ptd
+        )
 
     def _by_command(
         self, device: OnDevice, expected: Accuracy, here: Tally, explain: bool
@@ -168,48 +174,50 @@ class Verifier:
         return sorted({*calls[: min(most, samples.count)], *self._checked})
 
     def _run(self) -> tuple[Emitted | None, Tally]:
-        data, ends, checked, calls = self._data, self._linked.ends, self._checked, self._calls()
-        linked = link(self._engine, self._linked.partition.parts, ends)
-
-        def job(chunk: Sequence[int], program: Linked = linked, **how: Any) -> RunAndCompare:
-            labels, keep = data.labels_of(chunk), bool(data.metric)
-            return RunAndCompare(program, data.samples, chunk, labels, ends, keep, **how)
-
-        # State passes from call to call, so such a model cannot be run in shares.
-        size = len(calls) if self._engine.model.state else -(-len(calls) // 2)
-        chunks = [calls[start : start + size] for start in range(0, len(calls), size)]
-        run, whole = self._engine.jobs.run, self._runner.whole
-        halves = bool(self._halves)
-        first: list[Job]
-        if whole or data.text:
-            first = list((trials := self._trials()).values())
-        else:
-            first = [job(chunk, checked=checked, native_fp16=halves) for chunk in chunks]
+        plan, whole, text = self._now.plan, self._runner.whole, self._data.text
+        linked = link(self._engine, self._linked.partition.parts, self._linked.ends)
         # This host's runtime has no microcontroller's kernels.
-        cpu = None if whole else fitting.microcontroller(self._now.plan, used_adapters(self._now))
-        stage = "linking" if whole else "verifying"
-        emitted, *tallies = run([Emit(linked, cpu), *first], self._work, stage)
+        cpu = None if whole else fitting.microcontroller(plan, used_adapters(self._now))
+        emit = Emit(linked, cpu, plan.external_weights)
+        if not (whole or text):
+            how = {"checked": self._checked, "native_fp16": bool(self._halves)}
+            emitted, *tallies = self._wait([emit, *self._comparisons(linked, **how)])
+            return (None, emitted) if isinstance(emitted, Tally) else (emitted, Tally.sum(tallies))
+        trials = self._trials()
+        emitted, *checks = self._wait([emit, *trials.values()], "linking")
         if isinstance(emitted, Tally):
             return None, emitted
-        if whole or data.text:
-            tallies = [
-                replace(
-                    one, miscompiled={step_name(number, c): d for c, d in one.miscompiled.items()}
-                )
-                for number, one in zip(trials, tallies, strict=True)
-            ]
-        if data.text:
-            tallies += self._on_text(data.text, linked, emitted.pte)
-        elif whole:
+        tallies = [
+            replace(one, miscompiled={step_name(part, c): d for c, d in one.miscompiled.items()})
+            for part, one in zip(trials, checks, strict=True)
+        ]
+        bare, files = linked, None
+        if self._runner.loads_pte:
             bare = replace(linked, program=Program({}, (), ()), extra=())
-            ran = run(
-                [job(chunk, bare, pte=emitted.pte) for chunk in chunks], self._work, "verifying"
+            files = OnDisk.of(emitted.pte, emitted.ptd)
+        ran = (
+            self._on_text(text, bare, files)
+            if text
+            else self._wait(self._comparisons(bare, pte=files))
+        )
+        if self._halves and not any(tally.error for tally in ran):
+            simulated = self._comparisons(linked, portable_too=False, native_fp16=True)
+            ran = self._on_text(text, linked, None) if text else self._wait(simulated)
+        return emitted, Tally.sum([*tallies, *ran])
+
+    def _wait(self, jobs: Sequence[Job], stage: str = "verifying") -> list[Any]:
+        return self._engine.jobs.run(jobs, self._work, stage)
+
+    def _comparisons(self, linked: Linked, **how: Any) -> list[RunAndCompare]:
+        data, ends, calls = self._data, self._linked.ends, self._calls()
+        # State passes from call to call, so such a model cannot be run in shares.
+        size = len(calls) if self._engine.model.state else -(-len(calls) // 2)
+        return [
+            RunAndCompare(
+                linked, data.samples, some, data.labels_of(some), ends, bool(data.metric), **how
             )
-            if halves and not any(tally.error for tally in ran):
-                simulated = [job(chunk, portable_too=False, native_fp16=True) for chunk in chunks]
-                ran = run(simulated, self._work, "verifying")
-            tallies += ran
-        return emitted, Tally.sum(tallies)
+            for some in (calls[start : start + size] for start in range(0, len(calls), size))
+        ]
 
     def _trials(self) -> dict[int, Trial]:
         """The check of each part's delegates, by the part's number.
@@ -225,19 +233,14 @@ class Verifier:
             if part.lowered.delegates
         }
 
-    def _on_text(self, text: Text, linked: Linked, pte: bytes) -> list[Tally]:
-        run, file = self._engine.jobs.run, None
-        if self._runner.loads_pte:
-            file = Blob.write([memoryview(pte)])
-            linked = replace(linked, program=Program({}, (), ()), extra=())
-        self._speaker, windows = (linked, file), tokens_of(text, self._runner.slow)
-        floats = run(
-            [FloatLogits(text.stored, tokens) for tokens in windows], self._work, "verifying"
-        )
+    def _on_text(self, text: Text, linked: Linked, files: OnDisk | None) -> list[Tally]:
+        self._speaker, windows = (linked, files), tokens_of(text, self._runner.slow)
+        floats = self._wait([FloatLogits(text.stored, tokens) for tokens in windows])
         numbered, logits = list(enumerate(windows)), [each.unpack() for each in floats]
         halves = range(min(2, len(windows)))
-        jobs = [Score(linked, numbered[n::2], n == halves[-1], logits[n::2], file) for n in halves]
-        return run(jobs, self._work, "verifying")
+        return self._wait(
+            [Score(linked, numbered[n::2], n == halves[-1], logits[n::2], files) for n in halves]
+        )
 
     def _fail(self, part: Part, runs: Sequence[tuple[str, ...]], calls: list[int]) -> list[bool]:
         """Whether each run of the part's units, lowered by itself, fails or is miscompiled."""

@@ -13,7 +13,6 @@ from hetq.inputs.limits import MAX_TEXT_BYTES, check_bytes
 from hetq.inputs.signature import Signature
 from hetq.inputs.values import Model
 from hetq.ir.language import Language
-from hetq.ir.stored import Sample
 
 SUFFIXES = (".txt", ".jsonl")
 _WINDOW = 256
@@ -52,7 +51,9 @@ def from_records(
     yield from (Item(f"window {number}", window) for number, window in enumerate(cut))
 
 
-def windows(texts: Iterable[str], tokenizer: Any, language: Language) -> Iterator[Sample]:
+def windows(
+    texts: Iterable[str], tokenizer: Any, language: Language
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Each text in runs of tokens, which all begin as the tokenizer begins a text."""
     opening = [
         token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id

@@ -143,6 +143,7 @@ def _zipped(now: Snapshot, kind: str, stem: str) -> bytes:
 
 _DOWNLOADS: dict[str, Callable[[Snapshot, str], bytes | str]] = {
     "pte": _program,
+    "ptd": lambda now, _: _checked(now).ptd or b"",
     "plan.json": lambda now, _: now.opened.plan.to_json(),
     "report.json": lambda now, _: json.dumps((now.seen or _checked(now)).to_dict(), indent=2),
     "script.zip": lambda now, _: _zipped(now, "script", "build"),

@@ -392,6 +392,8 @@ class Tab:
             return
         elif now.result.pte:
             self.effect("download", url=f"/hetq/download/{download}")
+            if download == "pte" and now.result.ptd:
+                self.effect("download", url="/hetq/download/ptd")
             if needs := now.result.needs:
                 words = f"The program needs {needs.linked}. {needs.verdict}"
                 self.say(words, "plain" if needs.devices else "warning")

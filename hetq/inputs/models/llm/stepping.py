@@ -113,6 +113,6 @@ def _with_linear_layers(model: Any) -> None:
 
     for path, old in list(model.named_modules()):
         if isinstance(old, Conv1D):
-            new = nn.Linear(*old.weight.shape, device="meta")
+            new = nn.Linear(old.nx, old.nf, device="meta")
             new.weight, new.bias = nn.Parameter(old.weight.T.contiguous(), False), old.bias
             model.set_submodule(path, new)
