@@ -42,7 +42,8 @@ def pickled(value: Any) -> list[bytes]:
     pieces: list[Any] = []
     pickle.dump(value, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
     # That is how a large numpy array comes, and it has no length.
-    return [p.raw() if isinstance(p, pickle.PickleBuffer) else p for p in pieces]
+    pieces = [p.raw() if isinstance(p, pickle.PickleBuffer) else p for p in pieces]
+    return pieces
 
 
 def send(pipe: Any, pieces: list[bytes]) -> None:

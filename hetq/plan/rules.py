@@ -175,7 +175,7 @@ def with_selection(plan: Plan, graph: Graph, target: str, selection: Collection[
     for methods, scope in scopes.items():
         modules = []
         for path, members in graph.modules.items():
-            if (own := members & scope) and own <= left:
+            if (own := set(members & scope)) and own <= left:
                 modules.append(path)
                 left -= own
         rules += [Rule(target=target, methods=methods, modules=tuple(modules))] if modules else []

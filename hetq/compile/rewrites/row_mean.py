@@ -22,6 +22,8 @@ def rewrite(form: Form) -> Ref | None:
         return None
     if not isinstance(width, int) or not width:
         return None
-    rows = form.reshaped(op.args[0], [1, math.prod(outer), width])
     share = form.add("full.default", [1, width, 1], 1 / width)
+    if len(outer) == 2 and outer[0] == 1 and len(op.value.shape) == 3:
+        return form.add("bmm.default", op.args[0], share)
+    rows = form.reshaped(op.args[0], [1, math.prod(outer), width])
     return form.reshaped(form.add("bmm.default", rows, share), op.value.shape)

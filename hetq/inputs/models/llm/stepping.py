@@ -22,6 +22,7 @@ class _Call:
     start: Any = None
     positions: Any = None
     masks: dict[int, Tensor] = field(default_factory=dict)
+    angles: dict[int, list[Tensor]] = field(default_factory=dict)
 
     def attend(self, layer: Any, slot: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         operands = query, key, value, self.start, slot, self.context, float(layer.scaling)
@@ -59,7 +60,7 @@ def make_stepping(model: Any, context: int) -> bool:
             return False
 
     def step(self: Any, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        call.start, call.masks = input_pos, {}
+        call.start, call.masks, call.angles = input_pos, {}, {}
         call.positions = input_pos + torch.arange(tokens.shape[1])
         logits = forward(
             tokens, position_ids=call.positions[None], use_cache=False, logits_to_keep=1
@@ -78,7 +79,9 @@ def _rotary(
 ) -> tuple[Tensor, None]:
     """The tokens stay before the heads, as the kernel takes them, so nothing is transposed."""
     depth = layer.head_dim
-    cos, sin = (part.reshape(1, -1, 1, depth) for part in given["position_embeddings"])
+    if (kind := id((angles := given["position_embeddings"])[0])) not in call.angles:
+        call.angles[kind] = [part.reshape(1, -1, 1, depth) for part in angles]
+    cos, sin = call.angles[kind]
 
     def heads(name: str) -> Tensor:
         flat = getattr(layer, f"{name}_proj")(hidden_states)
