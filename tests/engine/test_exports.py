@@ -34,7 +34,7 @@ def project():
     torch.manual_seed(0)
     parts = {"stem": nn.Conv2d(3, 8, 3), "block": Block(), "head": nn.Linear(8, 4)}
     net = Net(
-        lambda m, x: m.head(getattr(m, MODULE)(m.block(m.stem(x))).sum((2, 3))),
+        lambda m, x: m.head(getattr(m, MODULE)(m.block(m.stem(x))).mean((2, 3))),
         **parts,
         **{MODULE: nn.Conv2d(8, 8, 1, bias=False)},
     )
@@ -76,13 +76,7 @@ def test_executorch_reads_the_etrecord_and_its_handles_lead_to_the_ops(project, 
     graph = record.edge_dialect_program.graph
     ops = {node.meta.get("debug_handle"): str(node.target) for node in graph.nodes}
     held = [each for each in record._debug_handle_map["forward"].values() if isinstance(each, list)]
-    assert [sum("convolution" in ops[handle] for handle in each) for each in held] == [
-        1,
-        2,
-        1,
-        0,
-        0,
-    ]
+    assert [sum("convolution" in ops[handle] for handle in each) for each in held] == [1, 2, 1, 0]
 
 
 def test_tables_hold_every_op_and_scale_and_names_stay_text(project):
@@ -116,7 +110,7 @@ def test_a_comparison_lists_the_ops_that_moved_and_leaves_the_plan_alone(project
     assert [(move.node, move.first, move.second) for move in found.moves] == [
         ("linear", TARGET, "cpu")
     ]
-    assert ("Delegates", "5", "4", "-1") in found.measures
+    assert ("Delegates", "4", "3", "-1") in found.measures
     assert project.plan is plan
 
 
