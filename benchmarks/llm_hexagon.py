@@ -19,7 +19,7 @@ if __name__ == "__main__":
     with hetq.open("llm:HuggingFaceTB/SmolLM2-135M-Instruct", [texts()[0][:2400]], PLAN) as project:
         result = project.verify(lambda step: print(step.stage, step.done, step.total, flush=True))
         for finding in result.findings:
-            print(finding.severity, finding.message)
+            print(finding.severity, finding.message, finding.detail or "")
         on_npu = sum(delegate.target == "npu" for delegate in result.delegates)
         print(f"{on_npu} delegates on the NPU, {result.pte_bytes:,} bytes")
         print(result.accuracy.headline, result.accuracy.details, result.accuracy.source)

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 from pydoc_data.topics import topics
-from statistics import median
 
 import torch
 import transformers
@@ -50,8 +49,8 @@ class Judge:
         kl = (self.exact.exp() * (self.exact - own)).sum(-1).mean()
         return float(kl), float((own.argmax(-1) == self.exact.argmax(-1)).float().mean())
 
-    def speeds(self, programs: dict[str, Path], rounds: int = 9) -> dict[str, tuple[float, float]]:
-        """Each program's tokens a second as it prefills and as it decodes. They take turns."""
+    def speeds(self, programs: dict[str, Path], rounds: int = 15) -> dict[str, tuple[float, float]]:
+        """Each program's best tokens a second in prefill and in decode. They take turns."""
         runners = {name: TextLLMRunner(str(pte), self.tokenizer) for name, pte in programs.items()}
         config = GenerationConfig(echo=False, max_new_tokens=65, temperature=0.0)
         seen: dict[str, list[tuple[float, float]]] = {name: [] for name in programs}
@@ -66,4 +65,4 @@ class Judge:
 
                 runner.reset()
                 runner.generate(self.prompt, config, lambda text: None, note)
-        return {name: tuple(map(median, zip(*own[1:], strict=True))) for name, own in seen.items()}
+        return {name: tuple(map(max, zip(*own[1:], strict=True))) for name, own in seen.items()}

@@ -20,13 +20,13 @@ def delegated(
     with backend.context():
         program = backend.before_edge(program)
         edge = to_edge_transform_and_lower(
-            program,
+            {backend.method: program},
             transform_passes=backend.edge_passes(program),
             partitioner=[partitioner] if partitioner else None,
             # The verifier stops at the first op outside core ATen; hetq later names them all.
             compile_config=backend.compile_config() or unverified(),
         )
-        backend.after_lowering(edge.exported_program())
+        backend.after_lowering(edge.exported_program(backend.method))
     return edge
 
 

@@ -30,7 +30,7 @@ from hetq.compile.watching import Decided, lower_watched
 from hetq.graph.model import QParams
 from hetq.ir import ops
 from hetq.ir.capture import Capture
-from hetq.ir.float_model import FloatModel
+from hetq.ir.float_model import FORWARD, FloatModel
 from hetq.ir.materialize import Materializer
 from hetq.ir.program import DELEGATE, Compiled, Kernels, Program, Ref, Step, Weight, layer_weight
 from hetq.ir.stored import packed
@@ -95,6 +95,7 @@ def _lower(job: Lower) -> tuple[Answer, Mapping[str, Any]]:
     model, contents, region = job.stored.model, job.stored.contents(), job.region
     with backends_turn():
         backend = region.adapter.create()
+    backend.method = model.method_of.get(region.units[0], FORWARD)
     source = model.region(region.units)
     quantized, repairs, rewrites, recoveries = prepare_region(job, source, contents, backend)
     quantized = with_handoff(quantized, source.returned, region.handoff)
@@ -157,7 +158,7 @@ def _compiled(
     except Decided:
         return verdicts, None
     del exported  # which holds the float weights
-    lowered = manager.exported_program()
+    lowered = manager.exported_program(*manager.methods)
     return verdicts, _capture_edge(lowered, quantized, contents, backend, log, kernels, job.key)
 
 
@@ -245,6 +246,7 @@ def _capture_edge(
             module.named_data_store_output,
             module.scratch_specs,
             log.runnable.get(bytes(module.processed_bytes)),
+            backend.method,
         )
         body = as_it_runs(Capture(contents).exported(module.original_module), backend)
         contents.added[name := f"{key}/{len(contents.added)}"] = code

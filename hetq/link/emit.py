@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 import hetq.upstream.runtime  # noqa: F401  (the emitter needs the quantized kernels' out variants)
 from hetq.backends import DelegateCode
 from hetq.ir import ops
-from hetq.ir.float_model import FloatModel
+from hetq.ir.float_model import FORWARD, FloatModel
 from hetq.ir.inlining import inlined, kernels_of
 from hetq.ir.materialize import Materializer
 from hetq.ir.program import DELEGATE, Compiled, Program, Ref, Step
@@ -51,8 +51,10 @@ def edge_verifiers() -> list[Any]:
     return [EXIREdgeDialectVerifier(_CONFIG, class_only=True)]
 
 
-def emit(edge: Program, contents: Contents) -> bytes:
-    return executorch_program(edge, contents).buffer
+def emit(edge: Program, contents: Contents, method: str = FORWARD) -> bytes:
+    alone = FloatModel(edge, {}, ())
+    named = alone if method == FORWARD else replace(alone, methods={method: alone})
+    return executorch_program(edge, contents, named).buffer
 
 
 def executorch_program(

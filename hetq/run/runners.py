@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hetq.backends.registry import Adapter
+from hetq.ir.float_model import FORWARD
 from hetq.ir.inlining import inlined, kernels_of
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import DELEGATE, GETITEM, Program, Ref, Spec, Step, Weight
@@ -33,13 +34,14 @@ def on_runtime(segment: Program, contents: Contents, adapter: Adapter | None = N
     from hetq.link.emit import emit
     from hetq.upstream.runtime import load
 
-    method = load(emit(segment, contents))
+    name = contents[segment.steps[0].args[0].key].method if adapter else FORWARD
+    method = load(emit(segment, contents, name), [name])
     return lambda inputs: method(laid_out(segment, inputs))
 
 
 def on_emulator(segment: Program, contents: Contents, adapter: Adapter) -> Run:
     adapter.create().load_emulator()
-    return on_runtime(segment, contents)
+    return on_runtime(segment, contents, adapter)
 
 
 def in_torch(segment: Program, contents: Contents, adapter: Adapter | None = None) -> Run:

@@ -99,7 +99,7 @@ def split_regions(now: PlacedModel) -> Iterator[Finding]:
         if now.actual(unit) != target or (part and unit in part.answer.verdicts.partly):
             gaps[target].append(unit)
     for target, nodes in gaps.items():
-        if delegates[target] >= remarks.MANY_DELEGATES:
+        if delegates[target] >= remarks.MANY_DELEGATES + 2 * len(now.model.fused):
             operators = map(now.model.operator, nodes)
             yield remarks.split_region(target, delegates[target], tuple(nodes), operators)
 

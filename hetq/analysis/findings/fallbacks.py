@@ -44,6 +44,9 @@ def turned_down(now: PlacedModel) -> Iterator[Finding]:
             d.target == target for d in now.delegates
         ):
             severity, outcome = "error", f"That leaves {target} nothing to run: check its options."
+        elif cause == "rejected" and now.model.language and target == now.plan.default:
+            # Its lookups and its arithmetic on positions take no time, and have no better place.
+            severity = severity if any(now.graph.nodes[n].macs for n in nodes) else "info"
         if cause == "internal":
             outcome = f"{'' if severity == 'error' else outcome} Please report it.".strip()
         if cause == "undecomposed":

@@ -23,6 +23,8 @@ class DelegateCode:
     scratch_specs: Sequence[Any] = ()
     runnable: bytes | None = None
     """What `Log.runnable` held for `processed`."""
+    method: str = "forward"
+    """The method that it was compiled for."""
     pte: Callable[[], bytes] | None = None
     """Given to `Backend.run`: makes a program of this delegate alone, with the same arguments."""
 

@@ -99,6 +99,9 @@ class Lowering:
     One instance lowers one region, so a step may leave a note for a later one.
     """
 
+    method = "forward"
+    """The region's method in the `.pte`, for an SDK that writes that name into its code."""
+
     def context(self) -> AbstractContextManager[Any]:
         """Holds what the SDK needs while it lowers, and undoes what it does to the process."""
         return nullcontext()

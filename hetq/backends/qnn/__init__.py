@@ -102,7 +102,7 @@ class Hexagon(_Quantizing):
         from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
 
         libraries.load()
-        with libraries.keeping_mkldnn(), QnnManagerContext({"forward": self._specs()}):
+        with libraries.keeping_mkldnn(), QnnManagerContext({self.method: self._specs()}):
             yield
 
     def before_edge(self, program: ExportedProgram) -> ExportedProgram:

@@ -94,7 +94,8 @@ class Painter:
     def _mark(self, boundary: Boundary) -> None:
         """Puts the boundary on each box that its tensor enters on the way to a reader."""
         tree = self._view.tree
-        source = tree.index[boundary.tensor]
+        if (source := tree.index.get(boundary.tensor)) is None:
+            return  # it is in a method that is not shown
         for reader in (i for name in boundary.consumers for i in self._view.parts(name)):
             for item in tree.lineage(reader):
                 if item.start > source:
