@@ -23,7 +23,8 @@ def debug(tab: Tab) -> str:
     if not result:
         return ""
     before = change.before if change else None
-    fell = fallbacks(result, tab.now.graph)
+    # In a run that hetq only watched, an op has a reason for any error too.
+    fell = () if tab.now.seen else fallbacks(result, tab.now.graph)
     timed = bool(fell) and result.ok and not tab.read_only
     costs = tab.costs() if timed else None
     return render(
