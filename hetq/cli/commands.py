@@ -213,14 +213,22 @@ def inspect(
     if etdump:
         raise InputError("--etdump goes with a .pte or an ETRecord. For a model, use hetq cost.")
     with hetq.open(model) as project:
-        graph = project.graph
+        graph, methods = project.graph, project.methods
     if not as_json:
-        return show.model(project.name, graph)
+        return show.model(project.name, graph, methods)
 
-    fields = "name", "module", "op", "inputs", "outputs", "weights", "macs", "source"
+    fields = "name", "method", "module", "op", "inputs", "outputs", "weights", "macs", "source"
     ends = {f"{kind}s": list(show.ends(graph, kind)) for kind in ("input", "output")}
     nodes = [picked(node, *fields) for node in graph.ops]
-    print_json({"name": project.name, **ends, "modules": list(graph.modules), "nodes": nodes})
+    print_json(
+        {
+            "name": project.name,
+            **ends,
+            "methods": methods,
+            "modules": list(graph.modules),
+            "nodes": nodes,
+        }
+    )
 
 
 @app.command()

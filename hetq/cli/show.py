@@ -162,11 +162,13 @@ def ends(graph: Graph, kind: str) -> Iterator[Tensor]:
     return (t for node in graph.nodes.values() if node.kind == kind for t in node.outputs)
 
 
-def model(name: str, graph: Graph) -> None:
+def model(name: str, graph: Graph, methods: Sequence[str]) -> None:
     def described(tensor: Tensor) -> str:
         return f"{tensor.name}: {tensor.dtype}[{', '.join(map(str, tensor.shape))}]"
 
     out.print(name, style="bold")
+    if methods:
+        out.print(f"Methods: {', '.join(methods)}")
     for kind in ("input", "output"):
         out.print(f"{kind.capitalize()}s: {', '.join(map(described, ends(graph, kind)))}")
     numbers = ("Ops", "MACs", "Weights")
