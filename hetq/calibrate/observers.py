@@ -67,6 +67,9 @@ def calibrate(
     One run on the first sample shows which tensors the observers see. Only if one of them is new
     (the quantizer decomposed an op), or an observer is of an unknown kind, are all samples run.
     """
+    held = (prepared.get_submodule(n.target) for n in prepared.graph.find_nodes(op="call_module"))
+    if all(isinstance(each, _STATELESS) for each in held) and not has_observed_bodies(prepared):
+        return
     varying = varying_nodes(prepared.graph)
     recognise = _recogniser(prepared.graph, region, stats)
     sources: dict[Any, list[Stats | torch.Tensor]] = defaultdict(list)

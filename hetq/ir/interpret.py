@@ -65,10 +65,30 @@ def _while_loop(test: Any, body: Any, carried: Sequence[Any], extra: Sequence[An
     return tuple(carried)
 
 
+def _dequantize_affine(
+    codes: Any, block: Any, scale: Any, zero: Any, *rest: Any, **more: Any
+) -> Any:
+    """torchao's own takes three times a weight's memory, and as many passes over it."""
+    plain = {*rest[3:], more.get("output_dtype", scale.dtype), scale.dtype} == {torch.float32}
+    if not (
+        plain
+        and codes.dtype == torch.int8
+        and codes.dim() == 2
+        and block[0] == 1
+        and zero is not None
+    ):
+        return ops.resolve(_AFFINE)(codes, block, scale, zero, *rest, **more)
+    blocks = codes.float().reshape(-1, block[1])
+    return blocks.sub_(zero.reshape(-1, 1)).mul_(scale.reshape(-1, 1)).view(codes.shape)
+
+
+_AFFINE = "torchao.dequantize_affine.default"
 EAGER: dict[str, Callable[..., Any]] = {
     # A tensor that crossed a boundary is contiguous, so strides may differ from those traced.
     "aten.view.default": torch.reshape,
     "aten._unsafe_view.default": torch.reshape,
+    _AFFINE: _dequantize_affine,
+    f"edge.{_AFFINE}": _dequantize_affine,
     "higher_order.cond": lambda test, yes, no, operands: (yes if test else no)(*operands),
     "higher_order.while_loop": _while_loop,
 }

@@ -42,8 +42,13 @@ class GroupedWeights(XNNPACKQuantizer):
             weight = attrgetter(held.target)(model).detach()
             groups = weight.unflatten(1, (-1, self._size))
             # XNNPACK keeps these scales in bfloat16, so round them before they are used.
-            scale = (groups.abs().amax(-1) / 7.5).clamp(min=2**-24).bfloat16().float()
-            codes = (groups / scale[..., None]).round().clamp(-8, 7).flatten(1).to(torch.int8)
+            scale = (
+                (torch.linalg.vector_norm(groups, torch.inf, -1) / 7.5)
+                .clamp(min=2**-24)
+                .bfloat16()
+                .float()
+            )
+            codes = (groups / scale[..., None]).round_().clamp_(-8, 7).flatten(1).to(torch.int8)
             parts = {"codes": codes, "scale": scale, "zero": torch.zeros_like(scale).to(torch.int8)}
             first, *grid = (insert_constant(model, node, *part) for part in parts.items())
             block = [1, self._size]

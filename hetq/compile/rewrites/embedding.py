@@ -55,7 +55,7 @@ def with_integer_tables(
 
 def _in_8_bits(table: Tensor, least_scale: float) -> tuple[Tensor, Tensor] | None:
     """None if they would not hold the table."""
-    scales = (table.abs().amax(1) / 127).clamp(min=least_scale)
+    scales = (torch.linalg.vector_norm(table, torch.inf, 1) / 127).clamp(min=least_scale)
     # Rounding leaves an error of a twelfth of a step squared.
     noise = scales.square().sum() * table.shape[1] / 12
     if not torch.linalg.vector_norm(table).square() >= noise * 10 ** (_LEAST_DB / 10):
