@@ -120,6 +120,8 @@ class Stats:
 def _spanning(one: np.ndarray | None, other: np.ndarray | None) -> np.ndarray | None:
     if one is None or other is None:
         return other if one is None else one
+    if one.shape != other.shape:  # two tensors that share an observer
+        return None
     return np.stack([np.minimum(one[0], other[0]), np.maximum(one[1], other[1])])
 
 

@@ -48,7 +48,7 @@ def attend(
     return result.transpose(1, 2).contiguous()
 
 
-_library = torch.library.Library("hetq", "DEF")
+_library = torch.library.Library("hetq", "FRAGMENT")
 _library.define(
     f"{ATTENTION}(Tensor query, Tensor key, Tensor value, Tensor position, int slot, int context, "
     "float scale, Tensor? mask=None) -> Tensor"

@@ -14,7 +14,7 @@ from hetq.ir.interpret import Interpreter
 from hetq.ir.language import ATTENTION
 from hetq.ir.program import Program, Ref, Step, Weight
 from hetq.ir.tensors import Contents
-from hetq.jobs.blobs import Blob, Parcel
+from hetq.jobs.blobs import Blob, Parcel, sweep
 from hetq.jobs.operators import Library, named
 from hetq.jobs.worker import checkpoint
 
@@ -33,6 +33,7 @@ class StoredModel:
 
     @staticmethod
     def write(model: FloatModel, contents: Contents) -> "StoredModel":
+        sweep()  # to make room
         keys = [weight.key for weight in (*model.state.values(), *_weights_of(model.program))]
         return StoredModel.of(model, Blob.write([{key: contents[key] for key in keys}]))
 

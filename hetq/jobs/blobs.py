@@ -151,14 +151,18 @@ def _index(path: str, offset: int) -> list[Any]:
 
 @scratch_space()
 def _new_file() -> Path:
+    """In this process's own folder."""
     return Path(_folder(tempfile.gettempdir()).name, uuid.uuid4().hex)
 
 
 @cache
 def _folder(parent: str) -> tempfile.TemporaryDirectory[str]:
-    """This process's own. A killed process cannot remove its folder, so the next one does."""
-    for folder in Path(parent).glob("hetq-scratch-*-*"):
+    return tempfile.TemporaryDirectory(None, f"hetq-scratch-{os.getpid()}-", parent, True)
+
+
+def sweep() -> None:
+    """A killed process cannot remove its folder, so others do."""
+    for folder in Path(tempfile.gettempdir()).glob("hetq-scratch-*-*"):
         owner = folder.name.split("-")[2]
         if owner.isdigit() and not psutil.pid_exists(int(owner)):
             shutil.rmtree(folder, ignore_errors=True)
-    return tempfile.TemporaryDirectory(None, f"hetq-scratch-{os.getpid()}-", parent, True)

@@ -23,7 +23,7 @@ from hetq.ir.origin import mark, origin_of, origins
 from hetq.ir.program import DELEGATE
 from hetq.upstream.torch_names import schema_of
 
-_LIBRARY = torch.library.Library("hetq", "DEF")
+_LIBRARY = torch.library.Library("hetq", "FRAGMENT")
 _LIBRARY.define("elsewhere() -> Tensor")
 
 

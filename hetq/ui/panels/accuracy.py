@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 
 from hetq.graph.model import Graph
-from hetq.pipeline.recoveries import switches
 from hetq.results.result import NodeError
 from hetq.ui import text
 from hetq.ui.canvas.colours import RAMP
@@ -19,6 +18,8 @@ _WORST = 8
 
 
 def accuracy(tab: Tab) -> str:
+    from hetq.pipeline.recoveries import switches  # which imports torch
+
     graph, result = tab.now.graph, tab.result
     if not result:
         return ""
