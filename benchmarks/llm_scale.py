@@ -37,7 +37,7 @@ def main(folder: Path) -> None:
     if not (folder / "tokenizer.json").exists():
         subprocess.run([sys.executable, "-c", SAVE, folder], check=True)
     (plan := folder / "plan.json").write_text(PLAN)
-    command = ["build", f"llm:{folder}", "--plan", plan, "-o", folder / "model.pte"]
+    command = ["build", f"llm:{folder}", "--plan", plan, "-o", folder.with_suffix(".pte")]
     start, peak = time.perf_counter(), 0
     build = psutil.Popen([sys.executable, "-m", "hetq", *command])
     while build.poll() is None:

@@ -3,6 +3,11 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+NAME_THE_LIBRARY = (
+    "Name its library with --operators LIBRARY, or with hetq.load_operators in your factory."
+)
+"""For an operator that is not known."""
+
 
 class HetqError(Exception):
     """Something that the user can act on. The message says what failed and what to do next."""

@@ -7,9 +7,8 @@ from functools import cache, reduce
 from importlib import import_module
 from typing import Any
 
-from hetq.errors import InputError
+from hetq.errors import NAME_THE_LIBRARY, InputError
 from hetq.ir.program import ALLOC
-from hetq.jobs.operators import ADVICE
 
 QUANTIZE = frozenset(
     {"quantize_per_tensor", "quantize_per_channel", "quantize_per_channel_group"}
@@ -97,7 +96,9 @@ def resolve(name: str) -> Any:
     if prefix == "torchvision":
         import_module(prefix)
     if not hasattr(getattr(torch.ops, prefix), path[0]):
-        raise InputError(f"{name} is a custom operator that hetq's workers lack. {ADVICE}")
+        raise InputError(
+            f"{name} is a custom operator that hetq's workers lack. {NAME_THE_LIBRARY}"
+        )
     return reduce(getattr, path, getattr(torch.ops, prefix))
 
 

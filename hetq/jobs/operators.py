@@ -16,7 +16,6 @@ from hetq.errors import HetqError, InputError
 from hetq.jobs.modules import neighbours
 
 _NATIVE = (".so", ".dylib", ".dll", ".pyd")
-ADVICE = "Name its library with --operators LIBRARY, or with hetq.load_operators in your factory."
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,13 @@ from typing import Any
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from hetq.errors import InputError
+from hetq.errors import NAME_THE_LIBRARY, InputError
 from hetq.inputs.archives import open_archive
 from hetq.inputs.models.programs import from_program
 from hetq.inputs.pt2.archive import Pt2, collector_paused
 from hetq.inputs.pt2.files import open_pt2
 from hetq.inputs.tensor_files import load_tensors, read_members
 from hetq.inputs.values import Model
-from hetq.jobs.operators import ADVICE
 from hetq.upstream.pt2.pickled import read_parts
 from hetq.upstream.pt2.program import read_program, read_tensor
 from hetq.upstream.pt2.trust import NeedsCode, UnknownOperator, pickled_object
@@ -35,7 +34,9 @@ def _program(pt2: Pt2) -> ExportedProgram:
         with collector_paused():
             return read_program(pt2.program(), _tensors(pt2, "weights"), _tensors(pt2, "constants"))
     except UnknownOperator as error:
-        raise InputError(f"{pt2.path.name} holds {error}. Is it a custom one? {ADVICE}") from None
+        raise InputError(
+            f"{pt2.path.name} holds {error}. Is it a custom one? {NAME_THE_LIBRARY}"
+        ) from None
     except NeedsCode as error:
         raise InputError(
             f"{pt2.path.name} holds {error}. hetq runs no code from a file. If you trust this "
