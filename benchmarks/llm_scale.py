@@ -41,9 +41,7 @@ def main(folder: Path) -> None:
     start, peak = time.perf_counter(), 0
     build = psutil.Popen([sys.executable, "-m", "hetq", *command])
     while build.poll() is None:
-        if (now := resident(build)) > 1.05 * peak:
-            print(f"{time.perf_counter() - start:.0f} s: {now / 1e9:.1f} GB", flush=True)
-        peak = max(peak, now)
+        peak = max(peak, resident(build))
         time.sleep(0.5)
     seconds = time.perf_counter() - start
     print(f"{seconds:.0f} s, {peak / 1e9:.2f} GB: {peak / FLOAT_BYTES:.2f} times its float32 size")

@@ -15,6 +15,7 @@ from hetq.compile.job import Lower
 from hetq.compile.lowerable import LowerableModel
 from hetq.errors import HetqError, Superseded
 from hetq.ir.stored import Sample, StoredModel
+from hetq.jobs.blobs import release_pages
 from hetq.jobs.job import ALWAYS, Work, key_of
 from hetq.jobs.scheduler import Flight, Scheduler
 from hetq.lazy import once
@@ -85,6 +86,8 @@ class Engine:
             self.calibration = Calibration(
                 stats, float_ops(self.model, self._lowerable.contents, stats)
             )
+            if self.model.language:
+                release_pages()  # of the weights, which the guards have read
         return self.calibration
 
     def _observe(self, work: Work) -> dict[str, Stats]:

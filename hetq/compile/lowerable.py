@@ -20,7 +20,7 @@ class LowerableModel:
             return StoredModel.of(self.model, self._of.stored.weights)
         stored = StoredModel.write(self.model, self.contents)
         if self.model.language:  # whose weights are large, and hetq's own to let go of
-            for key, mapped in stored.weights.mapped(0).items():
+            for key, mapped in stored.weights.mapped(0, to_read=True).items():
                 self.contents[key].data = mapped
         return stored
 

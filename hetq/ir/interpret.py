@@ -9,7 +9,11 @@ from hetq.ir import ops
 from hetq.ir.language import ATTENTION, Caches, attend
 from hetq.ir.program import DELEGATE, Program, Ref, Step, Weight
 from hetq.ir.tensors import Contents
+from hetq.jobs.blobs import release_pages
 from hetq.trees import leaves, map_leaves
+
+_MOST_READ = 640 << 20
+"""Bytes of weights in one run, after which their pages are given back."""
 
 
 class Interpreter:
@@ -21,16 +25,20 @@ class Interpreter:
 
     @torch.no_grad()
     def run(self, program: Program, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        values = dict(zip(program.inputs, inputs, strict=True))
+        values, self._read = dict(zip(program.inputs, inputs, strict=True)), 0
 
         def argument(leaf: Ref | Weight | Program) -> Any:
             if isinstance(leaf, Ref):
                 return values[leaf.name]
             if isinstance(leaf, Weight):
-                return self.contents[leaf.key]
+                self._read += (weight := self.contents[leaf.key]).nbytes
+                return weight
             return lambda *operands: Interpreter(self.contents).run(leaf, operands)
 
         for step in program.steps:
+            if self._read > _MOST_READ:
+                self._read = 0
+                release_pages()
             args, kwargs = map_leaves((step.args, step.kwargs), (Ref, Weight, Program), argument)
             values[step.name] = self.call(step, args, kwargs)
             for name in step.reads:

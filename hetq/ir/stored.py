@@ -56,7 +56,7 @@ class StoredModel:
         return 60 + 2 * len(steps) + weights / 2e5 + calls * (self.macs / 2e8 + len(steps) / 100)
 
     def contents(self, extra: Mapping[str, Any] = {}) -> Contents:
-        return Contents({**self.weights.mapped(0), **extra}, self.weights.mapped(0))
+        return Contents({**self.weights.mapped(0, to_read=True), **extra}, self.weights.mapped(0))
 
     def with_added(self, added: Iterable[Blob]) -> Contents:
         """With what lowerings added, each as `packed` it."""

@@ -24,6 +24,13 @@ from hetq.files import scratch_space
 from hetq.trees import map_leaves
 
 _ALIGNMENT = 64
+_read_only = weakref.WeakSet[mmap.mmap]()
+
+
+def release_pages() -> None:
+    """Pages that were read count as this process's memory. They come back when read again."""
+    for data in list(_read_only) if hasattr(mmap, "MADV_DONTNEED") else ():
+        data.madvise(mmap.MADV_DONTNEED)
 
 
 def raw(tensor: torch.Tensor) -> memoryview:
@@ -71,10 +78,12 @@ class Blob(Sequence[Any]):
         with Path(self.path).open("rb") as file:
             return map_leaves(entry, _Stored, lambda stored: _read(file, stored))
 
-    def mapped(self, position: int) -> Any:
-        """With tensors that cost no memory until they are written to."""
+    def mapped(self, position: int, to_read: bool = False) -> Any:
+        """With tensors that cost no memory until written to. `to_read` says that none will be."""
         with Path(self.path).open("rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        if to_read:
+            _read_only.add(data)
 
         def tensor(stored: _Stored) -> torch.Tensor:
             # Not views of one tensor, since a deep copy of a view copies all of its storage.
