@@ -9,6 +9,8 @@ import argparse
 import copy
 import itertools
 import math
+import time
+from collections.abc import Callable
 from statistics import mean, median
 from typing import Any
 
@@ -16,7 +18,7 @@ import models
 import stock
 import torch
 from executorch.runtime import Runtime
-from live import timed, warm_workers
+from live import warm_workers
 from programs import seconds as least_seconds
 from torch import nn
 
@@ -56,6 +58,12 @@ FIGURED: dict[str, Any] = {
         "transfers": {"gb_per_s": 0.5, "call_us": 5},
     },
 }
+
+
+def timed(call: Callable[..., Any], *args: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = call(*args)
+    return time.perf_counter() - start, result
 
 
 def opened(name: str, seed: int = 0) -> list[tuple[torch.Tensor, ...]]:

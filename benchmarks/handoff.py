@@ -4,9 +4,11 @@ uv run python benchmarks/handoff.py
 """
 
 import models
-from live import run_times
+from programs import seconds
 
 import hetq
+from hetq.upstream.etdump import use_one_thread
+from hetq.upstream.runtime import load
 
 PLAN = {
     "targets": {"one": {"backend": "xnnpack"}, "two": {"backend": "xnnpack"}},
@@ -20,11 +22,12 @@ if __name__ == "__main__":
         for handoff in ("auto", "float"):
             project.edit({**PLAN, "handoff": handoff})
             results[handoff] = project.verify()
-    times = run_times([result.pte for result in results.values()], samples[0])
+    use_one_thread()
+    times = seconds([load(result.pte) for result in results.values()], samples[0])
     print("| `handoff` | Boundaries | Bytes | Run time | SQNR |\n|---|--:|--:|--:|--:|")
-    for (handoff, result), seconds in zip(results.items(), times, strict=True):
+    for (handoff, result), time in zip(results.items(), times, strict=True):
         traffic = sum(boundary.nbytes for boundary in result.boundaries)
         print(
-            f"| `{handoff}` | {len(result.boundaries)} | {traffic:,} | {seconds * 1000:.2f} ms "
+            f"| `{handoff}` | {len(result.boundaries)} | {traffic:,} | {time * 1000:.2f} ms "
             f"| {result.accuracy.sqnr_db:.1f} dB |"
         )

@@ -10,7 +10,7 @@ from executorch.exir import to_edge_transform_and_lower
 from torch.export import ExportedProgram
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-import hetq.upstream.runtime  # noqa: F401  (the quantized kernels, loaded in the right order)
+from hetq.upstream.runtime import load
 
 
 def edit(program: ExportedProgram, samples: Sequence[tuple[Any, ...]], shapes: Any = None) -> Any:
@@ -23,3 +23,11 @@ def edit(program: ExportedProgram, samples: Sequence[tuple[Any, ...]], shapes: A
             prepared(*sample)
     exported = torch.export.export(convert_pt2e(prepared), samples[0], dynamic_shapes=shapes)
     return to_edge_transform_and_lower(exported, partitioner=[XnnpackPartitioner()])
+
+
+def emit_and_run(edge: Any, samples: Sequence[tuple[Any, ...]]) -> bytes:
+    """What it then costs to see the program's outputs."""
+    run = load(pte := edge.to_executorch().buffer)
+    for sample in samples:
+        run(sample)
+    return pte

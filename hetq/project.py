@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import Executor
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +28,7 @@ from hetq.inputs.values import Model
 from hetq.jobs.job import Work
 from hetq.pipeline.advice import Adviser, without_fixes
 from hetq.pipeline.build import Build, validated
+from hetq.pipeline.executors import ExecutorSource
 from hetq.pipeline.history import Datasets, Timeline, Version
 from hetq.pipeline.model import ModelWithData, OpenModel
 from hetq.plan import Plan, PlanSource, Rule, load_plan
@@ -53,7 +53,7 @@ def open(
     *,
     eval_data: DataSource | None = None,
     metric: MetricSource | None = None,
-    executor: Executor | None = None,
+    executor: "ExecutorSource | None" = None,
     run_with: CommandSource | None = None,
     context: int | None = None,
 ) -> "Project":
@@ -61,9 +61,9 @@ def open(
 
     `data` calibrates. Without it the example inputs do, which is enough to explore but not to
     build. Accuracy is measured on `eval_data`, or else on `data`, and by your own `metric` too.
-    `executor` runs the jobs, in place of hetq's own worker processes. `run_with` is a command
-    that runs the program on your device, for its accuracy and its costs there. `context` is
-    the most tokens that an `llm:` model is to remember.
+    `executor` runs the jobs, in place of hetq's own worker processes. It may be a Dask client, or
+    its scheduler's address. `run_with` is a command that runs the program on your device, for its
+    accuracy and its costs there. `context` is the most tokens that an `llm:` model is to remember.
     """
     chosen = None if plan is None else load_plan(plan)
     scorer = None if metric is None else load_metric(metric)
@@ -96,7 +96,7 @@ class Project:
         data: DataSource | None,
         eval_data: DataSource | None,
         plan: Plan,
-        executor: Executor | None,
+        executor: "ExecutorSource | None",
         metric: Metric | None = None,
         command: Command | None = None,
     ) -> None:

@@ -75,6 +75,14 @@ Operators = Annotated[
         callback=lambda names: [load_operators(name) or name for name in names or ()],
     ),
 ]
+Cluster = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS",
+        help="Do the work on the Dask cluster with this scheduler, such as tcp://build:8786.",
+        callback=lambda address: address and (os.environ.update(HETQ_CLUSTER=address) or address),
+    ),
+]
 
 
 @app.command()
@@ -95,6 +103,7 @@ def ui(
     backend_files: BackendFiles = None,
     operators: Operators = None,
     context: Context = None,
+    cluster: Cluster = None,
 ) -> None:
     """Open the app. Without a model, on the demo."""
     model = with_context(model, context)
@@ -121,6 +130,7 @@ def build(
     backend_files: BackendFiles = None,
     operators: Operators = None,
     context: Context = None,
+    cluster: Cluster = None,
 ) -> None:
     """Lower, link and verify, and write the .pte if it passes."""
     model = with_context(model, context)
@@ -144,6 +154,7 @@ def check(
     backend_files: BackendFiles = None,
     operators: Operators = None,
     context: Context = None,
+    cluster: Cluster = None,
 ) -> None:
     """Do all that build does, but write no .pte. Exits with 1 if the plan fails."""
     model = with_context(model, context)

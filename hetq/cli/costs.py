@@ -10,6 +10,7 @@ import typer
 from hetq.cli import show_costs
 from hetq.cli.commands import (
     BackendFiles,
+    Cluster,
     Context,
     Data,
     EvalData,
@@ -45,6 +46,7 @@ def cost(
     backend_files: BackendFiles = None,
     operators: Operators = None,
     context: Context = None,
+    cluster: Cluster = None,
 ) -> None:
     """Show what each region and boundary costs, on this host and on the device."""
     model = with_context(model, context)
@@ -93,6 +95,7 @@ def auto(
     backend_files: BackendFiles = None,
     operators: Operators = None,
     context: Context = None,
+    cluster: Cluster = None,
 ) -> None:
     """Find the fastest, smallest or most accurate plan. If none meets the goal, exits with 1."""
     model = with_context(model, context)

@@ -28,6 +28,8 @@ class Job:
     """
 
     cached: ClassVar[bool] = False
+    stays_here: ClassVar[bool] = False
+    """Whether its outcome is about this machine, so that no cluster may run it."""
 
     def __call__(self) -> Any:
         raise NotImplementedError
@@ -66,14 +68,14 @@ ALWAYS = Work()
 
 def key_of(*parts: object) -> str:
     """A hash of values whose `repr` says all about them, and of the software's versions."""
-    return xxhash.xxh3_128_hexdigest(repr((_software(), parts)).encode())
+    return xxhash.xxh3_128_hexdigest(repr((software(), parts)).encode())
 
 
 @cache
-def _software() -> str:
-    """A backend's own packages are in its adapter's version."""
+def software() -> str:
+    """A hash of hetq's source and its libraries' versions. A backend's own are in its adapter's."""
     libraries = [version(name) for name in ("torch", "torchao", "executorch", "numpy")]
-    digest = xxhash.xxh3_128(repr((sys.version, libraries)).encode())
+    digest = xxhash.xxh3_128(repr((sys.version_info[:2], libraries)).encode())
     package = Path(__file__).parents[1]
     for file in sorted(package.rglob("*.py")):
         if file.relative_to(package).parts[0] != "ui":

@@ -225,7 +225,7 @@ def shared_workers() -> Workers:
 
 @cache
 def warm_up() -> None:
-    """Starts the shared workers, without waiting for them."""
+    """Starts the shared workers, without waiting for them, unless a cluster is to do the work."""
     workers = shared_workers()
-    for _ in range(min(workers.count, 4)):
+    for _ in range(0 if os.environ.get("HETQ_CLUSTER") else min(workers.count, 4)):
         workers.submit(WarmUp())

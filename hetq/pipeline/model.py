@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,7 @@ from hetq.jobs.cache import Cache, cache_folder
 from hetq.jobs.pool import shared_workers
 from hetq.jobs.scheduler import Scheduler
 from hetq.partition.settle import Part
+from hetq.pipeline.executors import ExecutorSource, cluster_of
 from hetq.results.result import UNCALIBRATED, Finding
 
 _SHORT = 16
@@ -33,7 +33,9 @@ _SHORT = 16
 class OpenModel:
     """The model, and what outlasts a change of data."""
 
-    def __init__(self, model: Model, executor: Executor | None, metric: Metric | None) -> None:
+    def __init__(
+        self, model: Model, executor: "ExecutorSource | None", metric: Metric | None
+    ) -> None:
         self.model = model
         self.metric = metric
         methods = {name: each.program for name, each in model.methods.items()}
@@ -44,7 +46,8 @@ class OpenModel:
             self.graph = Graph(self.graph.nodes.values(), whole)
         self.closed = False
         self.lock = threading.RLock()
-        self._executor = executor
+        self._cluster = cluster_of(executor)
+        self._executor: Any = self._cluster or executor
         self._cache = Cache(cache_folder() / "results")
         self._lowerable: LowerableModel | None = None
 
@@ -60,6 +63,8 @@ class OpenModel:
     def close(self) -> None:
         with self.lock:
             self.closed, self._lowerable = True, None
+        if self._cluster:
+            self._cluster.shutdown()
 
 
 class ModelWithData:

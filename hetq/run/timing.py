@@ -44,7 +44,7 @@ class TimeOnHost(Job):
     its weights still in the processor's cache.
     """
 
-    cached = True
+    cached = stays_here = True
     stored: StoredModel
     parts: Sequence[Part]
     samples: Samples
