@@ -27,19 +27,21 @@ if TYPE_CHECKING:
 
 def boundaries(now: PlacedModel) -> Iterator[Boundary]:
     model = now.model
+    # An op that stays in a region which rejects it runs on portable kernels.
+    readers: dict[tuple[int, str, str], dict[str, int]] = defaultdict(dict)
     for number, part in enumerate(now.partition.parts):
-        # An op that stays in a region which rejects it runs on portable kernels.
-        readers: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
         for unit in part.region.units:
             if any(now.part_of.get(source) is not part for source in model.reads[unit]):
                 for step in model.steps[unit]:
                     for name in step.reads:
-                        if now.part_of.get(model.units.get(name, ""), part) is not part:
-                            readers[name, now.actual(unit)][step.origin or unit] = None
-        handoff = now.handoffs.parts[number] if now.handoffs else None
-        for (name, destination), consumers in readers.items():
-            if isinstance(model.program.values[name], Spec):
-                yield _boundary(now, name, part, destination, tuple(consumers), handoff)
+                        if now.part_of.get(model.units.get(name, ""), part).whole != part.whole:
+                            readers[part.whole, name, now.actual(unit)][step.origin or unit] = number
+    for (_, name, destination), consumers in readers.items():
+        built_in = now.plan.rewrites and name in model.constant_masks
+        if isinstance(model.program.values[name], Spec) and not built_in:
+            part = now.partition.parts[number := min(consumers.values())]
+            handoff = now.handoffs.parts[number] if now.handoffs else None
+            yield _boundary(now, name, part, destination, tuple(consumers), handoff)
 
 
 def _boundary(

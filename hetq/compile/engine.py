@@ -9,6 +9,7 @@ from typing import Any
 
 from hetq.backends.registry import Adapter
 from hetq.calibrate.guards import Guards, float_ops
+from hetq.calibrate.guards.ranges import has_uneven_stream
 from hetq.calibrate.samples import Samples, with_extremes
 from hetq.calibrate.statistics import Calibrate, Stats, combine
 from hetq.compile.job import Lower
@@ -34,6 +35,7 @@ _MENDABLE = ("raised", "crashed", "misfit")
 class Calibration:
     stats: Mapping[str, Stats]
     guards: Guards
+    uneven: bool
 
 
 class Engine:
@@ -83,9 +85,9 @@ class Engine:
             stats = self.jobs.cache.get(key := key_of(self.stored, self.samples))
             if stats is None:
                 self.jobs.cache.put(key, stats := self._observe(work))
-            self.calibration = Calibration(
-                stats, float_ops(self.model, self._lowerable.contents, stats)
-            )
+            guards = float_ops(self.model, self._lowerable.contents, stats)
+            uneven = has_uneven_stream(self.model.program, stats)
+            self.calibration = Calibration(stats, guards, uneven)
             if self.model.language:
                 release_pages()  # of the weights, which the guards have read
         return self.calibration
@@ -228,10 +230,10 @@ class Engine:
         self.calibrate(work)
         answers: dict[Region, Answer] = {}
         flights: dict[Region, Flight] = {}
-        # The largest first, and equal ones in running order, in which workers replay the least.
+        # The largest first, and the rest in running order, in which workers replay the least.
         wanted, due = set(regions), []
         for region in sorted(
-            dict.fromkeys([*regions, *also]), key=lambda r: (r not in wanted, -len(r.units))
+            dict.fromkeys([*regions, *also]), key=lambda r: (r not in wanted, -(len(r.units) // 32))
         ):
             if found := self._known(region, disk=True, failures=True):
                 answers[region] = found
@@ -257,9 +259,10 @@ class Engine:
 
     def job(self, region: Region) -> Lower:
         """The engine must be calibrated."""
+        assert self.calibration
         names = self.model.region(region.units).values
         own = {name: self.stats[name] for name in names if name in self.stats}
-        return Lower(self.stored, region, self.samples, own)
+        return Lower(self.stored, region, self.samples, own, self.calibration.uneven)
 
     def _settle(
         self, regions: Sequence[Region], work: Work, also: Sequence[Region]

@@ -21,6 +21,8 @@ class Lower(Job):
     region: Region
     samples: Samples | None
     stats: Mapping[str, Stats] = field(default_factory=dict, repr=False)
+    uneven: bool = field(default=False, repr=False)
+    """Whether the model's residual stream has a few values that are far larger than the rest."""
     background: bool = field(default=False, repr=False)
     repeated: bool = field(default=False, repr=False)
     """Whether other regions of the same structure are lowered with it."""

@@ -13,7 +13,7 @@ from hetq.backends import Backend, DelegateCode, KernelBackend, Log
 from hetq.backends.blame import BackendRaised, OwnFault, backends_turn, described, own_turn
 from hetq.calibrate import observers
 from hetq.calibrate.replay import replayed
-from hetq.compile import repeats
+from hetq.compile import masks, repeats
 from hetq.compile.affine import with_kernels
 from hetq.compile.job import Lower
 from hetq.compile.kernels import convert
@@ -170,6 +170,8 @@ def prepare_region(
     model = job.stored.model
     fixed = {name for name in source.by_name if model.units[name] in model.quantized}
     adapter, early = job.region.adapter, dict[str, str]()
+    if adapter.rewrites:
+        source, early = masks.built_in(source, model, contents)
 
     def sample_of(part: Program) -> Sample:
         samples = job.samples
@@ -206,8 +208,8 @@ def _quantized(
     if job.samples is None:
         return quantize(formed, contents, backend, spared, Hazards(), observers.calibrate_blindly)
     samples, stats = job.samples, job.stats
-    if backend.recoveries.get("equalize") and backend.takes_float:
-        sums = [op for op in channels.float_sums(model.program, source, stats) if op not in spared]
+    if backend.recoveries.get("equalize") and backend.takes_float and job.uneven:
+        sums = [op for op in channels.float_sums(model.program, source) if op not in spared]
         recoveries |= {op: [channels.SUMS] for op in sums}
         spared.update(sums)
 

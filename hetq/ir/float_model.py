@@ -19,9 +19,10 @@ from hetq.ir.materialize import Materializer
 from hetq.ir.program import BUILT_IN, GETITEM, Program, Ref, Spec, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.trees import map_leaves
-from hetq.upstream.torch_names import pytree, schema_of
+from hetq.upstream.torch_names import aten_op, pytree, schema_of
 
 FORWARD = "forward"
+_LARGEST_MASK = 1 << 20
 _WRITES = (
     OutputKind.BUFFER_MUTATION,
     OutputKind.USER_INPUT_MUTATION,
@@ -118,6 +119,16 @@ class FloatModel:
             for step in steps
             if self.wholly_quantized or step.base in ops.QDQ or step.scope in spelt_out
         )
+
+    @cached_property
+    def constant_masks(self) -> frozenset[str]:
+        """The steps that make a tensor of bools, and depend on no input."""
+        program, fixed = self.program, set[str]()
+        for step in program.steps:
+            if fixed.issuperset(step.reads) and foldable(step):
+                fixed.add(step.name)
+        masks = (n for n in fixed if getattr(program.values[n], "dtype", None) == torch.bool)
+        return frozenset(n for n in masks if program.nbytes(program.values[n]) <= _LARGEST_MASK)
 
     @cached_property
     def custom(self) -> frozenset[str]:
@@ -220,6 +231,14 @@ class FloatModel:
         program = self.program.extract([step.name for unit in units for step in self.steps[unit]])
         inputs = map_leaves(dict(program.inputs), Spec, lambda s: replace(s, channels_last=False))
         return replace(program, inputs=inputs)
+
+
+def foldable(step: Step) -> bool:
+    """Whether it gives the same for the same arguments, in a shape that is known."""
+    if any(step.find(Program)) or step.value is None:
+        return False
+    tags = getattr(aten_op(ops.resolve(step.op)), "tags", ())
+    return not {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape} & set(tags)
 
 
 class SourceModel:

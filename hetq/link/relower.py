@@ -40,9 +40,8 @@ def hand_off(
 
     def linked(part: Part, handoff: Handoff) -> Part:
         region, one = replace(part.region, handoff=handoff), part.lowered
-        if region in answers:
-            return Part(part.target, region, answers[region])
-        return Part(part.target, region, replace(part.answer, lowered=trimmed(one, handoff)))
+        answer = answers.get(region) or replace(part.answer, lowered=trimmed(one, handoff))
+        return replace(part, region=region, answer=answer)
 
     return replace(partition, parts=tuple(linked(*pair) for pair in wanted)), handoffs
 

@@ -11,6 +11,9 @@ from hetq.ir.float_model import FloatModel
 from hetq.ir.program import Program, Ref, Spec, Step
 from hetq.trees import map_leaves
 
+_ON_MASKS = frozenset({"logical_not", "any", "_to_copy", "_to_dim_order_copy"})
+"""What each section does to an attention mask. The program does it once."""
+
 
 def step_name(part: int, name: str) -> str:
     return f"r{part}_{name}"
@@ -33,6 +36,7 @@ def splice(
     }
     held = {integer_name(name) if name in ends else name: Ref(name) for name in inputs}
     values, steps, symbols = dict(inputs), list[Step](), dict(whole.symbols)
+    done: dict[str, str] = {}
 
     def contiguous(ref: Ref) -> Ref:
         """Regions are compiled for contiguous inputs, whatever made them."""
@@ -55,9 +59,15 @@ def splice(
                 known, low=min(known.low, own.low), high=max(known.high, own.high)
             )
         for step in program.steps:
-            local[Ref(step.name)] = Ref(name := step_name(number, step.name))
-            values[name] = step.value
-            steps.append(replace(step.mapped(Ref, local.__getitem__), name=name))
+            new = replace(step.mapped(Ref, local.__getitem__), name=step_name(number, step.name))
+            name = new.name
+            on_mask = new.base in _ON_MASKS and new.reads
+            if on_mask and getattr(values.get(new.reads[0]), "dtype", None) == torch.bool:
+                name = done.setdefault(repr((new.op, new.args, new.kwargs)), name)
+            local[Ref(step.name)] = Ref(name)
+            if name == new.name:
+                values[name] = step.value
+                steps.append(new)
         results = map_leaves(program.outputs, Ref, local.__getitem__)
         held.update(zip(tensors, results, strict=True))
     written = whole.outputs[: len(model.writes)]

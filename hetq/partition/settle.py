@@ -3,7 +3,7 @@
 Prediction and confirmation both run `settle`. They differ only in who answers for a region.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hetq.backends import registry
@@ -12,6 +12,7 @@ from hetq.calibrate.guards import Guards
 from hetq.ir.float_model import FloatModel
 from hetq.partition.answers import Answer, Lowered, Region, Rejection
 from hetq.partition.regions import cut
+from hetq.partition.sections import split
 from hetq.plan import PORTABLE, Plan
 
 _NOWHERE = ""
@@ -34,6 +35,8 @@ class Part:
     target: str = field(repr=False)
     region: Region
     answer: Answer = field(repr=False)
+    whole: int = field(default=0, repr=False)
+    """Equal for the sections of what the user sees as one region."""
 
     @property
     def lowered(self) -> Lowered:
@@ -83,12 +86,14 @@ def settle(
         else:
             where[unit] = PORTABLE if target == plan.default else plan.default
 
-    def region(target: str, units: tuple[str, ...]) -> Region:
+    def sections(target: str, units: tuple[str, ...]) -> Iterator[Region]:
         adapter: Adapter = adapters[target]
         guarded = guards.on(adapter) if adapter.scheme != "none" else {}
-        floats = tuple(unit for unit in units if unit in guarded or unit in needless)
-        last = target in (plan.default, PORTABLE, _NOWHERE)
-        return Region(adapter, units, floats, last and adapter.kind.takes_float)
+        keeps = target in (plan.default, PORTABLE, _NOWHERE) and adapter.kind.takes_float
+        never = adapter.kind.never_takes if keeps and plan.rewrites else None
+        for some in split(model, units, never) if never else [units]:
+            floats = tuple(unit for unit in some if unit in guarded or unit in needless)
+            yield Region(adapter, some, floats, keeps)
 
     for unit in model.fused.intersection(where):
         if adapters[where[unit]] != adapters[PORTABLE]:
@@ -101,8 +106,13 @@ def settle(
                 reason = f"it must stay in float: {guards.on(adapter)[unit]}"
                 move(unit, Rejection("guarded", reason, needs_more_bits=unit not in guards.always))
         labels = {unit: (model.method_of.get(unit), target) for unit, target in where.items()}
-        cuts = [(target, region(target, units)) for (_, target), units in cut(reads, labels)]
-        regions = [region for target, region in cuts if target != _NOWHERE]
+        cuts = [
+            (target, region, whole)
+            for whole, ((_, target), units) in enumerate(cut(reads, labels))
+            if target != _NOWHERE
+            for region in sections(target, units)
+        ]
+        regions = [region for _, region, _ in cuts]
         answers = answerer(regions)
         unsettled = [r for r in regions if r in answers and not answers[r].verdicts.settled(r)]
         if not unsettled:
@@ -116,7 +126,7 @@ def settle(
                 reason = "it runs on portable kernels, which gain nothing from quantized weights"
                 needless |= dict.fromkeys(verdicts.needlessly_quantized, reason)
 
-    parts = tuple(Part(target, r, answers[r]) for target, r in cuts if target != _NOWHERE)
+    parts = tuple(Part(target, r, answers[r], whole) for target, r, whole in cuts)
     kept = {
         unit: needless.get(unit) or guards.at_8_bits[unit]
         for part in parts

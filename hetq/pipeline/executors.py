@@ -15,7 +15,7 @@ ExecutorSource: TypeAlias = "Executor | Client | str"
 
 
 def cluster_of(given: "ExecutorSource | None") -> Executor | None:
-    """For a Dask client, its executor or its scheduler's address. It is the caller's to shut down."""
+    """For a Dask client, its executor or its scheduler's address. The caller shuts it down."""
     given = given or os.environ.get("HETQ_CLUSTER") or None
     if not (isinstance(given, str) or type(given).__module__.startswith("distributed.")):
         return None

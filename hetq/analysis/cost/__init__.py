@@ -12,7 +12,7 @@ from hetq.backends import registry
 from hetq.compile.engine import Engine
 from hetq.errors import InputError
 from hetq.jobs.job import Work
-from hetq.link.program import link
+from hetq.link.program import link, spliced
 from hetq.link.splice import step_name
 from hetq.partition.settle import Part
 from hetq.plan import Plan
@@ -70,12 +70,13 @@ def priced(
     source: str = ON_THE_DEVICE,
 ) -> Costs:
     model, plan = linked.model, linked.plan
+    kept = spliced(model, linked.partition.parts, linked.ends, "edge").by_name
     spans = tuple(
         span
         for n, part in enumerate(linked.partition.parts)
         for span in Pricing(
-            model, plan, part, n, host[n], traced[n] if traced else None, source
-        ).spans()
+            model, plan, part, part.whole, host[n], traced[n] if traced else None, source
+        ).spans({name for name in part.lowered.edge.by_name if step_name(n, name) not in kept})
     )
     return Costs(spans, tuple(unknowns(spans)))
 
@@ -89,7 +90,7 @@ def _traced(engine: Engine, linked: PlacedModel, trace: Trace, work: Work) -> li
     job = ReadETDump(link(engine, parts, linked.ends), trace.etdump)
     [ticks] = engine.jobs.run([job], work, "timing")
     return [
-        {s.name: ticks[step_name(number, s.name)] / trace.mhz / 1e6 for s in lowered.edge.steps}
+        {n: ticks.get(step_name(number, n), 0) / trace.mhz / 1e6 for n in lowered.edge.by_name}
         for number, part in enumerate(parts)
         if (lowered := part.answer.lowered)
     ]

@@ -1,6 +1,6 @@
 """The spans of one lowered region, each with the best figure that is known on each clock."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from hetq.compile.ports import integer_name
@@ -43,7 +43,8 @@ class Pricing:
     traced: Times | None = None
     traced_by: str = ON_THE_DEVICE
 
-    def spans(self) -> Iterator[Span]:
+    def spans(self, dropped: Collection[str] = ()) -> Iterator[Span]:
+        """`dropped` are the steps that the linked program does not have."""
         lowered = self.part.answer.lowered
         assert lowered
         edge, ends = lowered.edge, self._ends(lowered)
@@ -55,7 +56,7 @@ class Pricing:
                 yield from self._transfers(edge, step.reads if moves else (), ends)
                 yield self._delegate(step, lowered.delegates[step.name])
                 yield from self._transfers(edge, results if moves else (), ends)
-            elif step.op != GETITEM:
+            elif step.op != GETITEM and step.name not in dropped:
                 yield self._portable(edge, step, ends.get(step.name))
 
     def _ends(self, lowered: Lowered) -> dict[str, str]:

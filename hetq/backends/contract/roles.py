@@ -53,6 +53,8 @@ class Placing:
     """Whether a delegate can take and give quantized tensors. An instance may set its own."""
     takes_any_grid: ClassVar[bool] = False
     """Whether an input may have any scale and zero point, so that a producer's can be adopted."""
+    never_takes: ClassVar[frozenset[str]] = frozenset()
+    """Operators that it neither quantizes nor runs. A long region is lowered in sections at them."""
 
 
 class Quantizing:

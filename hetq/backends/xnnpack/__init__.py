@@ -54,6 +54,7 @@ class Xnnpack(Backend, Deploying):
     runs_on = "runtime"
     takes_float = True
     takes_any_grid = True
+    never_takes = frozenset({"layer_norm", "native_layer_norm"})
     scales_rows = True
     on_cpu = True
 

@@ -10,6 +10,8 @@ from hetq.ir import ops
 from hetq.ir.float_model import FloatModel
 from hetq.ir.program import Program, Step
 
+_UNEVEN = 30
+"""As `Stats.spread`."""
 _SPREAD = 90
 """With a range this many times the median magnitude, 8 bits give a typical value under 20 dB."""
 _HEAVY_SPREAD = 300
@@ -60,6 +62,11 @@ def residual_stream(program: Program) -> set[str]:
     stream = upstream(program, norms, lambda step: ops.family(step.base) in CARRIERS) - set(norms)
     stream |= {name for step in program.steps if step.name in stream for name in step.reads}
     return stream | {program.by_name[n].reads[0] for n in norms if program.by_name[n].reads}
+
+
+def has_uneven_stream(program: Program, stats: Mapping[str, Stats]) -> bool:
+    made = (stats[n] for n in residual_stream(program) if n in stats and n in program.by_name)
+    return any(each.spread > _UNEVEN and each.low < 0 for each in made)
 
 
 def residuals(model: FloatModel, stats: Mapping[str, Stats]) -> dict[str, str]:

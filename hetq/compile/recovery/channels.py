@@ -22,7 +22,7 @@ from hetq.calibrate.observers import can_pin, pin_range
 from hetq.calibrate.statistics import Stats
 from hetq.ir import ops
 from hetq.ir.origin import origins
-from hetq.ir.program import Program, Weight, layer_weight
+from hetq.ir.program import Program, Weight, is_float, layer_weight
 
 WHAT = "its loudest channels are turned down while they are integers"
 CLIPPED = "its range leaves out what the GELU after it turns to zero"
@@ -36,17 +36,13 @@ _STRENGTH = 0.75
 _WORTH_IT = 1.5
 """How many times finer the grid must get, to pay for a pass over the tensor."""
 _GELU_IS_ZERO = -3.5
-_UNEVEN = 30
-"""As `Stats.spread`."""
 _MUL = torch.ops.aten.mul.Tensor
 
 
-def float_sums(model: Program, region: Program, stats: Mapping[str, Stats]) -> list[str]:
-    """The light ops of an uneven residual stream. Between float norms, integers gain nothing."""
+def float_sums(model: Program, region: Program) -> list[str]:
+    """The light ops of the residual stream. Between float norms, integers gain them nothing."""
     stream = residual_stream(model)
-    steps = [s for s in region.steps if s.name in stream and s.name in stats]
-    if not any(stats[step.name].spread > _UNEVEN and stats[step.name].low < 0 for step in steps):
-        return []
+    steps = (step for step in region.steps if step.name in stream and is_float(step.value))
     light = (s for s in steps if ops.family(s.base) in ops.MOVES | ops.JOINS | {"add", "mul"})
     return [step.origin or "" for step in light]
 

@@ -7,13 +7,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from hetq.ir import ops
+from hetq.ir.float_model import foldable
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Program, Ref, Spec, Step, Weight
 from hetq.ir.tensors import Contents
-from hetq.upstream.torch_names import aten_op
 
 WHAT = "it depends on no input, so it was computed once, at build time"
 _GROWTH = 256 << 10
@@ -51,16 +49,9 @@ def _constant(program: Program, kept: Collection[str]) -> Iterator[str]:
     """Integer weights stay integers, and nothing is folded that would grow the program much."""
     held: dict[str, int] = {}
     for step in program.steps:
-        if step.base not in kept and all(name in held for name in step.reads) and _foldable(step):
+        if step.base not in kept and all(name in held for name in step.reads) and foldable(step):
             sources: Any = [weight.spec for weight in step.find(Weight)]
             size = program.nbytes(sources) + sum(held[name] for name in step.reads)
             if program.nbytes(step.value) <= size + _GROWTH:
                 held[step.name] = size
                 yield step.name
-
-
-def _foldable(step: Step) -> bool:
-    if any(step.find(Program)) or step.value is None:
-        return False
-    tags = getattr(aten_op(ops.resolve(step.op)), "tags", ())
-    return not {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape} & set(tags)
