@@ -298,11 +298,17 @@ class Project:
             result = replace(now.result(linked), state="confirmed")
         return adviser.vetted(result, work)
 
-    def verify(self, progress: OnProgress = None) -> Result:
-        """Lowers, links and runs. The result has the `.pte` if it is `ok`."""
+    def verify(
+        self, progress: OnProgress = None, *, all_samples: bool = False, background: bool = False
+    ) -> Result:
+        """Lowers, links and runs. The result has the `.pte` if it is `ok`.
+
+        A reference model is slow, and may get only the first few samples, unless `all_samples`.
+        With `background`, the others are run one at a time, and give way to any other work.
+        """
         now = (adviser := self._adviser).now
-        work = self._work(now, progress)
-        verified = now.verify(self._confirm(now, work), work, command=self._command)
+        work = replace(self._work(now, progress), can_wait=background)
+        verified = now.verify(self._confirm(now, work), work, True, self._command, all_samples)
         self._show(now, verified.situation)
         return adviser.vetted(verified.result, work)
 
@@ -390,11 +396,17 @@ class Project:
         built = Built(now.engine, self._subject.model, confirmed, linked, work, result)
         return export(kind, built, stem)
 
-    def build(self, path: str | os.PathLike[str], progress: OnProgress = None) -> Result:
+    def build(
+        self,
+        path: str | os.PathLike[str],
+        progress: OnProgress = None,
+        *,
+        all_samples: bool = False,
+    ) -> Result:
         """Verifies, and writes the `.pte` only if the result is `ok`, with any `.ptd` beside it."""
         weights = Path(path).with_suffix(".ptd") if self.plan.external_weights else None
         check_outputs([Path(path), weights], self.sources)
-        result = self.verify(progress)
+        result = self.verify(progress, all_samples=all_samples)
         if result.ok and (withheld := result.withheld):
             others = (finding for finding in result.findings if finding is not withheld)
             return replace(result, findings=(replace(withheld, severity="error"), *others))
@@ -446,7 +458,14 @@ class Project:
                 landed = stage == "lowering" and 0 < done < total
                 progress(Progress(stage, done, total, self._predicted(now) if landed else None))
 
-        return Work(lambda: now is self._now and not self._subject.closed, report)
+        def so_far(done: int, total: int, accuracy: Any) -> None:
+            assert progress
+            progress(Progress("verifying", done, total, accuracy=accuracy))
+
+        def current() -> bool:
+            return now is self._now and not self._subject.closed
+
+        return Work(current, report, so_far if progress else None)
 
     def _aside(
         self, other: Build, progress: OnProgress, stop: threading.Event | None = None

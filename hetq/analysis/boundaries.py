@@ -35,7 +35,9 @@ def boundaries(now: PlacedModel) -> Iterator[Boundary]:
                 for step in model.steps[unit]:
                     for name in step.reads:
                         if now.part_of.get(model.units.get(name, ""), part).whole != part.whole:
-                            readers[part.whole, name, now.actual(unit)][step.origin or unit] = number
+                            readers[part.whole, name, now.actual(unit)][step.origin or unit] = (
+                                number
+                            )
     for (_, name, destination), consumers in readers.items():
         built_in = now.plan.rewrites and name in model.constant_masks
         if isinstance(model.program.values[name], Spec) and not built_in:

@@ -10,6 +10,7 @@ from typing import Any
 import cachetools
 
 from hetq.calibrate.samples import Samples
+from hetq.ir.float_model import FloatModel
 from hetq.ir.stored import StoredModel, float_values
 
 _BYTES = 256 << 20
@@ -31,17 +32,24 @@ def replayed(
     order = tuple(samples.order if calls is None else map(samples.order.__getitem__, calls))
     methods = model.having(names)
     own = (n for n, position in enumerate(order) if model.called(samples[position])[0] in methods)
+    if not (model.remembers or model.language):
+        for call in own:
+            yield from list(_replayed(stored, model, samples, names, order[call : call + 1]))
     # Most callers want only the first, which is kept apart.
-    if (first := next(own, None)) is not None:
-        yield from list(_replayed(stored, samples, names, order[: first + 1]))
+    elif (first := next(own, None)) is not None:
+        yield from list(_replayed(stored, model, samples, names, order[: first + 1]))
         if first + 1 < len(order):
-            yield from islice(_replayed(stored, samples, names, order), 1, None)
+            yield from islice(_replayed(stored, model, samples, names, order), 1, None)
 
 
 def _replayed(
-    stored: StoredModel, samples: Samples, names: Sequence[str], order: tuple[int, ...]
+    stored: StoredModel,
+    model: FloatModel,
+    samples: Samples,
+    names: Sequence[str],
+    order: tuple[int, ...],
 ) -> Iterator[list[Any]]:
-    model, run = stored.model, (stored, samples.given.digest, order)
+    run = stored, samples.given.digest, order
     known = {name: _kept.get((run, name), ()) for key, name in list(_kept) if key == run}
     calls = map(samples.__getitem__, order)
     rows, room = list[list[Any]](), _BYTES // 4

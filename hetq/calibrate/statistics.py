@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from hetq.calibrate.margins import DRIFT, MARGIN, margins, rankings
+from hetq.calibrate.outputs import CHUNK, chunks, worth_keeping
 from hetq.calibrate.samples import Samples
 from hetq.ir import ops
 from hetq.ir.interpret import Watcher
@@ -17,12 +18,11 @@ from hetq.ir.language import DECODE
 from hetq.ir.methods import twin_of
 from hetq.ir.program import Program, Step, is_float, layer_weight
 from hetq.ir.stored import Calls, StoredModel
+from hetq.jobs.blobs import Parcel
 from hetq.jobs.job import Job
 from hetq.results.result import Histogram
 
 BINS = 2048
-_CHUNK = 8
-"""Samples in one job. It is fixed, so that statistics do not depend on the number of workers."""
 _TEXTS = 2
 HUGE = 1e15
 """Beyond this, a value is left out of a histogram, whose float32 arithmetic would overflow."""
@@ -127,20 +127,19 @@ def _spanning(one: np.ndarray | None, other: np.ndarray | None) -> np.ndarray | 
 
 @dataclass(frozen=True)
 class Calibrate(Job):
-    """The statistics of some of the samples."""
+    """The statistics of some of the samples, and what `FloatOutputs` would give for them."""
 
     stored: StoredModel
     samples: Samples
-    positions: Sequence[int]
+    positions: tuple[int, ...]
 
     @staticmethod
     def jobs(stored: StoredModel, samples: Samples) -> list["Calibrate"]:
-        order = samples.order
         model = stored.model
-        size = len(order) if model.remembers else _TEXTS if model.language else _CHUNK
-        return [Calibrate(stored, samples, order[i : i + size]) for i in range(0, len(order), size)]
+        shares = chunks(model, samples.order, _TEXTS if model.language else CHUNK)
+        return [Calibrate(stored, samples, some) for some in shares]
 
-    def __call__(self) -> dict[str, Stats]:
+    def __call__(self) -> tuple[dict[str, Stats], Parcel | None]:
         model = self.stored.model
         program, stats = model.program, dict[str, Stats]()
         same = _same_values(program)
@@ -169,12 +168,14 @@ class Calibrate(Job):
 
         watcher = Watcher(self.stored.contents(), lambda step, value: observe(step.name, value))
         calls = Calls(model, program, watcher)
+        outputs, keeps = [], worth_keeping(model, self.samples)
         for position in self.positions:
             sample = self.samples[position]
             before = calls.inputs(sample)
             for name, value in before.items():
                 observe(name, value)
-            calls(sample)
+            given = calls(sample)
+            outputs += [given] if keeps else []
             for name, value in calls.inputs(sample).items():
                 if name in model.state and name in wanted:
                     keep(name + DRIFT, (value - before[name]).abs().amax())
@@ -183,7 +184,8 @@ class Calibrate(Job):
                 stats[name] = stats[name].merge(stats.get(twin_of(name), stats[name]))
         stats = {name: replace(s, counts=s.counts.astype(np.float32)) for name, s in stats.items()}
         stats |= {name: stats[source] for name, source in same.items() if source in stats}
-        return {name: replace(s, channels=channels.get(name)) for name, s in stats.items()}
+        stats = {name: replace(s, channels=channels.get(name)) for name, s in stats.items()}
+        return stats, Parcel.of(outputs) if keeps else None
 
 
 def combine(earlier: Mapping[str, Stats], later: Mapping[str, Stats]) -> dict[str, Stats]:

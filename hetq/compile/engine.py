@@ -10,6 +10,7 @@ from typing import Any
 from hetq.backends.registry import Adapter
 from hetq.calibrate.guards import Guards, float_ops
 from hetq.calibrate.guards.ranges import has_uneven_stream
+from hetq.calibrate.outputs import FloatOutputs
 from hetq.calibrate.samples import Samples, with_extremes
 from hetq.calibrate.statistics import Calibrate, Stats, combine
 from hetq.compile.job import Lower
@@ -100,13 +101,15 @@ class Engine:
             batch = range(start, min(start + 8, len(jobs)))
             for index in batch:
                 if index not in self._observing:
-                    self._observing[index] = self.jobs.start(jobs[index], ALWAYS, "calibrating")
+                    landed = partial(self._keep_outputs, jobs[index])
+                    flight = self.jobs.start(jobs[index], ALWAYS, "calibrating", landed)
+                    self._observing[index] = flight
             flights = [self._observing[index] for index in batch]
             counted = replace(
                 work, report=lambda stage, done, _: work.report(stage, start + done, len(jobs))
             )
             try:
-                parts = self.jobs.wait(flights, counted, "calibrating")
+                parts = [stats for stats, _ in self.jobs.wait(flights, counted, "calibrating")]
             except Superseded:
                 raise
             except HetqError:
@@ -117,6 +120,10 @@ class Engine:
                     self._observed = batch.stop, reduce(combine, parts, self._observed[1])
                     self._observing = {}
         return self._observed[1]
+
+    def _keep_outputs(self, job: Calibrate, outcome: tuple[Any, Any]) -> None:
+        if outputs := outcome[1]:
+            self.jobs.cache.put(FloatOutputs(job.stored, job.samples, job.positions).key, outputs)
 
     def predict(self, plan: Plan, requested: Mapping[str, str]) -> tuple[Partition, bool]:
         """The partition as far as it is known, and whether real lowerings vouch for all of it."""

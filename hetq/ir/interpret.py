@@ -90,6 +90,18 @@ def _dequantize_affine(
     return blocks.sub_(zero.reshape(-1, 1)).mul_(scale.reshape(-1, 1)).view(codes.shape)
 
 
+def _dequantize_per_channel(
+    codes: Any, scales: Any, zeros: Any, axis: int, *_: Any, out_dtype: Any = None
+) -> Any:
+    """torch's own widens the whole weight to 64 bits, twice."""
+    shape = [-1 if n == axis % codes.dim() else 1 for n in range(codes.dim())]
+    values = codes.to(torch.float32, copy=True)
+    if zeros is not None and zeros.any():
+        values.sub_(zeros.view(shape))
+    return values.mul_(scales.view(shape).float()).to(out_dtype or torch.float32)
+
+
+_PER_CHANNEL = "quantized_decomposed.dequantize_per_channel.default"
 _AFFINE = "torchao.dequantize_affine.default"
 EAGER: dict[str, Callable[..., Any]] = {
     # A tensor that crossed a boundary is contiguous, so strides may differ from those traced.
@@ -97,6 +109,8 @@ EAGER: dict[str, Callable[..., Any]] = {
     "aten._unsafe_view.default": torch.reshape,
     _AFFINE: _dequantize_affine,
     f"edge.{_AFFINE}": _dequantize_affine,
+    _PER_CHANNEL: _dequantize_per_channel,
+    f"edge.{_PER_CHANNEL}": _dequantize_per_channel,
     "higher_order.cond": lambda test, yes, no, operands: (yes if test else no)(*operands),
     "higher_order.while_loop": _while_loop,
 }

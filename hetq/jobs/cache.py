@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ import xxhash
 from hetq.jobs.worker import pickled
 from hetq.lazy import once
 
+_WRITTEN_LATER = range(4 << 20, 256 << 20)
+"""Bytes. Nobody waits for the disk to take these, as they are in memory meanwhile."""
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("HETQ_CACHE_DIR") or platformdirs.user_cache_dir("hetq"))
@@ -29,6 +33,7 @@ class Cache:
     def __init__(self, folder: Path, disk_bytes: int = 4 << 30, memory_bytes: int = 256 << 20):
         self._folder, self._disk_bytes, self._lock = folder, disk_bytes, threading.Lock()
         self._memory = cachetools.LRUCache[str, Any](memory_bytes, lambda entry: entry[1])
+        self._writer = ThreadPoolExecutor(1)
 
     def get(self, key: str, *, disk: bool = True) -> Any:
         with self._lock:
@@ -43,7 +48,16 @@ class Cache:
 
     def put(self, key: str, value: Any) -> None:
         pieces = pickled(value)
-        self._remember(key, value, sum(map(len, pieces)))
+        self._remember(key, value, size := sum(map(len, pieces)))
+        if size in _WRITTEN_LATER:
+            self._writer.submit(self._write, key, pieces)
+        else:
+            self._write(key, pieces)
+
+    def flush(self) -> None:
+        self._writer.submit(lambda: None).result()
+
+    def _write(self, key: str, pieces: list[bytes]) -> None:
         with self._tolerating():
             self._disk.set(key, b"".join([_checksum(key, *pieces), *pieces]))
 

@@ -60,6 +60,10 @@ class Work:
     """False once the plan or the data has changed."""
     report: Callable[[Any, int, int], None] = lambda stage, done, total: None
     """Takes the stage, and how many of how many jobs are done."""
+    so_far: Callable[[int, int, Any], None] | None = None
+    """Takes how many of how many samples have run, and the accuracy on those."""
+    can_wait: bool = False
+    """Whether nobody waits for it, so that it gives way to other work."""
 
 
 ALWAYS = Work()

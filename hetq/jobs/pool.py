@@ -49,6 +49,7 @@ class _Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
+            pipesize=1 << 20,
             # A fixed hash seed keeps the order of sets, and so the compiled bytes, the same.
             env={
                 **os.environ,

@@ -1,21 +1,24 @@
 """A worker process: it runs the calls that arrive on its standard input, one at a time."""
 
-import contextlib
 import gc
 import os
 import pickle
 import queue
 import sys
 import threading
-import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
+
+import psutil
 
 from hetq.errors import HetqError
 
+T = TypeVar("T")
 _stop = threading.Event()
+_held = threading.local()
+_GROWTH = 300 << 20
 
 
 class Stopped(BaseException):
@@ -26,6 +29,18 @@ def checkpoint() -> None:
     """Called by long jobs wherever they can safely stop."""
     if _stop.is_set():
         raise Stopped
+
+
+def held(key: Hashable, make: Callable[[], T]) -> T:
+    """What `make` gives, kept for the next job with this key until the worker falls idle."""
+    if (entry := getattr(_held, "entry", None)) is None or entry[0] != key:
+        entry = _held.entry = None
+        entry = _held.entry = key, make()
+    return entry[1]
+
+
+def let_go() -> None:
+    _held.entry = None
 
 
 class WarmUp:
@@ -104,18 +119,21 @@ def _with_collections_between(jobs: queue.SimpleQueue[bytes]) -> Iterator[bytes]
     """Yield each job, and free the cycles that it leaves, which hold its weights.
 
     In a worker that has seen many models, a collection takes longer than a small job.
-    So it is put off until ten times as long has passed, unless the worker falls idle.
+    So it is put off until the worker has grown, or falls idle.
     """
-    due, littered = 0.0, False
+    process = psutil.Process()
+    size, littered = process.memory_info().rss, False
     while True:
-        with contextlib.suppress(queue.Empty):
+        try:
             yield jobs.get(timeout=1 if littered else None)
+        except queue.Empty:
+            let_go()
+        else:
             littered = True
-            if time.monotonic() < due:
+            if process.memory_info().rss < size + _GROWTH:
                 continue
-        start = time.monotonic()
         gc.collect()
-        due, littered = start + 10 * (time.monotonic() - start), False
+        size, littered = process.memory_info().rss, getattr(_held, "entry", None) is not None
 
 
 def _answer(message: bytes) -> list[bytes]:

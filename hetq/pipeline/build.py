@@ -108,6 +108,7 @@ class Build:
         work: Work,
         explain: bool = True,
         command: Command | None = None,
+        all_samples: bool = False,
     ) -> Verified:
         if self.engine.forget_mended(work):
             confirmed = self.confirm(work)
@@ -115,8 +116,8 @@ class Build:
             return Verified(result, confirmed)
         linked = self.link(confirmed, work)
         verifier = Verifier(self.engine, confirmed, linked, self.evaluation, work)
-        if (found := verifier.verify(explain, command)).moved:
-            return self.verify(self.confirm(work), work, explain, command)
+        if (found := verifier.verify(explain, command, all_samples)).moved:
+            return self.verify(self.confirm(work), work, explain, command, all_samples)
         if not work.current():
             raise Superseded
         result = self.result(linked, [*found.findings, *limits.unmet(linked, found)], found.needs)

@@ -63,6 +63,7 @@ class OpenModel:
     def close(self) -> None:
         with self.lock:
             self.closed, self._lowerable = True, None
+        self._cache.flush()
         if self._cluster:
             self._cluster.shutdown()
 

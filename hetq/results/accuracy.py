@@ -122,6 +122,12 @@ class Accuracy:
     float_perplexity: float | None = None
     tokens: int | None = None
     """How many those are of."""
+    available: int | None = None
+    """How many samples a longer run could take. None if that is not hetq's to choose."""
+
+    @property
+    def partial(self) -> bool:
+        return self.samples < (self.available or 0)
 
     @property
     def source(self) -> str:
@@ -185,7 +191,7 @@ class Accuracy:
         return round(100 * (self.float_top1 - self.top1), 9)
 
     def to_dict(self) -> dict[str, Any]:
-        return plain(picked(self, "sqnr_db", "outputs_db", "exact")) | plain(self)
+        return plain(picked(self, "sqnr_db", "outputs_db", "exact", "partial")) | plain(self)
 
     @property
     def _agreement(self) -> float:

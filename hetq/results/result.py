@@ -305,3 +305,5 @@ class Progress:
     total: int
     result: Result | None = None
     """While lowering: the prediction, with the regions that have landed marked as confirmed."""
+    accuracy: Accuracy | None = None
+    """While verifying: that of the samples which have run so far."""

@@ -1,7 +1,7 @@
 """Running an Edge program's compiled bytes, and checking each delegate. This runs in a worker."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -55,7 +55,8 @@ class Segmented(Interpreter):
 
     While `checking`, it compares each with a simulation of its own quantization. With
     `portable_too`, the steps between delegates run on the runtime as well, and not in torch. With
-    `native_fp16`, a delegate's outputs are those of a core that sums in 16-bit floats.
+    `native_fp16`, a delegate's outputs are those of a core that sums in 16-bit floats. With
+    `trusts_runtime`, the runtime's delegates are not checked, and run with the steps around them.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class Segmented(Interpreter):
         adapters: Mapping[str, Adapter],
         portable_too: bool,
         native_fp16: bool = False,
+        trusts_runtime: bool = False,
     ) -> None:
         super().__init__(contents)
         self.checking = True
@@ -71,6 +73,12 @@ class Segmented(Interpreter):
         self._portable_too = portable_too
         self._native = half_arithmetic(adapters) if native_fp16 else {}
         self._segments: dict[int, list[tuple[Program, Run]]] = {}
+        trusted = (call for call, adapter in adapters.items() if runner_of(adapter).whole)
+        self._trusted = set(trusted if trusts_runtime else ()) - self._native.keys()
+        self.forget()
+
+    def forget(self) -> None:
+        """What its checks have found."""
         self._faults: dict[tuple[str, int], Power] = defaultdict(Power)
         self._expected: dict[tuple[str, int], float] = defaultdict(float)
 
@@ -81,9 +89,9 @@ class Segmented(Interpreter):
         for segment, run in self._segments[id(program)]:
             checkpoint()
             given = [values[name] for name in segment.inputs]
-            native = self._native.get(segment.steps[0].name)
+            native = self._native.get((first := segment.steps[0]).name)
             outputs = run(given) if self.checking or not native else ()
-            if self.checking and segment.steps[0].op == DELEGATE:
+            if self.checking and first.op == DELEGATE and first.name not in self._trusted:
                 self._check(segment, given, outputs)
             if native:
                 outputs = native(self.contents).run(segment, given)
@@ -112,21 +120,28 @@ class Segmented(Interpreter):
             source = program.by_name.get(step.reads[0]) if step.op == GETITEM else step
             return source.name if source and source.op == DELEGATE else None
 
+        def kind(step: Step) -> tuple[str | None, bool]:
+            """The call that is a segment by itself, and whether torch must run the step."""
+            call = call_of(step)
+            joins = self._portable_too and call in self._trusted
+            return None if joins else call, step.name in custom or step.base == ATTENTION
+
         results = defaultdict(list)
         for step in program.steps:
-            results[call_of(step)].append(step.name)
-        heads = (step for step in program.steps if step.op == DELEGATE or not call_of(step))
+            results[call_of(step) or step.name].append(step.name)
+        heads = (step for step in program.steps if step.name in results)
         custom = lacking_kernels(program)
         segments = [
-            program.extract(results[call] if call else [step.name for step in steps])
-            for (call, _), steps in groupby(heads, lambda s: (call_of(s), s.name in custom))
+            (program.extract([name for step in steps for name in results[step.name]]), *how)
+            for how, steps in groupby(heads, kind)
         ]
-        return [(segment, self._runner(segment, custom)) for segment in segments if segment.outputs]
+        return [
+            (one, self._runner(one, call, eager)) for one, call, eager in segments if one.outputs
+        ]
 
-    def _runner(self, segment: Program, custom: Collection[str]) -> Run:
-        if adapter := self._adapters.get(segment.steps[0].name):
+    def _runner(self, segment: Program, call: str | None, eager: bool) -> Run:
+        if adapter := self._adapters.get(call or ""):
             return runner_of(adapter).load(segment, self.contents, adapter)
-        eager = any(step.base == ATTENTION or step.name in custom for step in segment.steps)
         if self._portable_too and not eager:
             return on_runtime(segment, self.contents)
         return partial(super().run, segment)  # so that attention keeps its caches

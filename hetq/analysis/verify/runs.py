@@ -13,10 +13,14 @@ from hetq.backends.registry import Adapter
 from hetq.calibrate.roles import roles
 from hetq.calibrate.samples import Samples
 from hetq.graph.model import QParams
+from hetq.ir.float_model import FloatModel
 from hetq.ir.interpret import Interpreter, Watcher
 from hetq.ir.program import Step, Weight
 from hetq.ir.stored import Calls, StoredModel
+from hetq.ir.tensors import Contents
+from hetq.jobs.blobs import Blob
 from hetq.jobs.job import Job, WorkerLost
+from hetq.jobs.worker import held, let_go
 from hetq.link.manifest import Manifest, manifest
 from hetq.link.program import Linked
 from hetq.partition.answers import Handoff
@@ -86,9 +90,9 @@ class Emit(OnProgram):
 
 @dataclass(frozen=True)
 class RunAndCompare(OnProgram):
-    """Compares the compiled program with the float model, and its delegates with their simulations.
+    """Compares the compiled program with the float model.
 
-    Given a `pte`, it runs that and checks nothing. Otherwise it runs the program in segments.
+    Given a `pte`, it runs that. Otherwise it runs the program in segments.
     """
 
     samples: Samples
@@ -98,32 +102,44 @@ class RunAndCompare(OnProgram):
     keep: bool
     """Whether to give the outputs themselves too."""
     checked: Collection[int] = ()
-    """The calls in which each delegate is compared with its simulation."""
+    """The calls in which each delegate that the runtime lacks is compared with its simulation."""
     portable_too: bool = True
     native_fp16: bool = False
     pte: OnDisk | None = None
+    floats: Mapping[int, tuple[Blob, int]] = field(default_factory=dict, repr=False)
+    """Where the float model's outputs are, for the calls whose outputs were kept."""
+    background: bool = field(default=False, repr=False)
 
     def __call__(self) -> Tally:
-        linked, samples, model = self.linked, self.samples, self.linked.stored.model
-        contents = linked.contents()
-        segmented = Segmented(contents, linked.adapters, self.portable_too, self.native_fp16)
-        run: Run = (
-            on_runtime(model, self.pte) if self.pte else Calls(model, linked.program, segmented)
-        )
+        linked, samples = self.linked, self.samples
+        key = linked.key, self.pte, self.portable_too, self.native_fp16
+        model, contents, segmented, run = held(key, self._loaded)
+        if model.remembers:
+            let_go()  # as its next calls would not start from its first state
+        segmented.forget()
         compiled = in_floats(model, run, self.ends)
         reference, jobs = Calls(model, model.program, Interpreter(contents)), roles(model)
         tallies = []
         for call in self.calls:
             segmented.checking = call in self.checked
-            wanted = reference(sample := samples[samples.order[call]])
+            sample, kept = samples[samples.order[call]], self.floats.get(call)
+            wanted = kept[0][kept[1]] if kept else reference(sample)
             try:
                 got = compiled(sample)
             except Exception as error:
+                let_go()
                 return failed(error, call)
             own = call < samples.count
             one = compared(call, jobs, wanted, got, self.labels.get(call), self.keep and own)
             tallies.append(one if own else Tally(one.calls))
         return Tally.sum([*tallies, Tally(miscompiled=segmented.miscompiled())])
+
+    def _loaded(self) -> tuple[FloatModel, Contents, Segmented, Run]:
+        linked, model, contents = self.linked, self.linked.stored.model, self.linked.contents()
+        how = self.portable_too, self.native_fp16
+        segmented = Segmented(contents, linked.adapters, *how, trusts_runtime=True)
+        run = on_runtime(model, self.pte) if self.pte else Calls(model, linked.program, segmented)
+        return model, contents, segmented, run
 
 
 @dataclass(frozen=True)

@@ -5,25 +5,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from hetq.analysis import fitting, fixes
-from hetq.analysis.findings.custom import run_in_torch
-from hetq.analysis.needs import needs_of, used_adapters
+from hetq.analysis import fixes
+from hetq.analysis.needs import needs_of
 from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify.by_command import OnDevice
 from hetq.analysis.verify.floors import Shortfall, shortfalls
-from hetq.analysis.verify.runs import CHECKED_SAMPLES, Emit, Emitted, FirstNaN, RunAndCompare, Trial
+from hetq.analysis.verify.running import Running
+from hetq.analysis.verify.runs import FirstNaN, Trial
 from hetq.analysis.verify.simulation import simulate
-from hetq.analysis.verify.tally import Evaluation, Tally, Text
-from hetq.analysis.verify.text import FloatLogits, Score, tokens_of
-from hetq.backends import registry
-from hetq.calibrate.samples import Samples
+from hetq.analysis.verify.tally import Evaluation, Tally
 from hetq.compile.engine import Engine
 from hetq.errors import InputError
 from hetq.ir import ops
-from hetq.ir.float_model import FloatModel
-from hetq.ir.program import Program
-from hetq.jobs.job import Job, Work
-from hetq.link.program import Linked, alone, link
+from hetq.jobs.job import Work
+from hetq.link.program import Linked, alone
 from hetq.link.splice import step_name
 from hetq.partition.answers import Rejection
 from hetq.partition.bisect import narrow
@@ -35,12 +30,7 @@ from hetq.results.result import Finding, NodeError
 from hetq.results.wording import naming
 from hetq.run.command import Command, CommandFailed
 from hetq.run.loop import OnDisk
-from hetq.run.runners import RUNNERS, runner_of, weakest
-from hetq.run.segments import half_arithmetic
-
-_REFERENCE_MACS = 4e9
-"""A reference model is far slower than the runtime, so it gets only this much work."""
-_REFERENCE_REPEATS = 64
+from hetq.run.runners import runner_of
 
 _ALIKE_DB = 6
 """How far under hetq's own figure the user's command may come without remark."""
@@ -60,15 +50,6 @@ class Verification:
     ptd: bytes | None = None
 
 
-def _first_calls(model: FloatModel, samples: Samples) -> list[int]:
-    """The first few, and the first of each method. A text's calls are all much alike."""
-    most = 1 if model.language else CHECKED_SAMPLES
-    firsts: dict[str, int] = {}
-    for call in range(samples.count if model.methods else 0):
-        firsts.setdefault(model.called(samples[call])[0], call)
-    return sorted({*range(min(most, samples.count)), *firsts.values()})
-
-
 class Verifier:
     """`now` is the confirmed placement, and `linked` the same with its integer hand-offs."""
 
@@ -77,31 +58,22 @@ class Verifier:
     ):
         self._engine, self._data, self._work = engine, data, work
         self._now, self._linked = now, linked
-        self._adapters = [linked.partition.parts[call[0]].region.adapter for call in linked.calls]
-        self._runner = RUNNERS[None] if run_in_torch(now) else weakest(self._adapters)
-        profile = registry.profile_of(now.plan)
-        by_unit = {
-            u: a for a, call in zip(self._adapters, linked.calls, strict=True) for u in call[2]
-        }
-        self._halves = half_arithmetic(by_unit) if not profile or profile.native_fp16 else {}
-        """The units that the device computes in 16-bit floats, and so not as this host does."""
-        self._checked = _first_calls(engine.model, data.samples)
-        self._speaker: tuple[Linked, OnDisk | None] | None = None
-        if not engine.model.remembers:
-            self._checked += data.samples.one_of_each
+        self._running = Running(engine, now, linked, data, work)
+        self._checked = self._running.checked
 
-    def verify(self, explain: bool = True, command: Command | None = None) -> Verification:
+    def verify(
+        self, explain: bool = True, command: Command | None = None, all_samples: bool = False
+    ) -> Verification:
         """Without `explain`, a loss of accuracy is not traced to its ops.
 
         With a `command`, accuracy is that of its outputs, once the program has run here.
         """
-        emitted, tally = self._run()
+        emitted, tally = self._running.run(all_samples)
         if tally.error or not emitted:
             return self._will_not_run(tally)
-        evidence = "simulated" if self._halves else self._runner.evidence
-        accuracy = self._data.accuracy(self._engine.model, tally, evidence)
+        accuracy = self._running.accuracy(tally)
         pte, needs = emitted.pte, None
-        if all(adapter.kind.deployable for adapter in self._adapters):
+        if all(adapter.kind.deployable for adapter in self._running.adapters):
             needs = needs_of(self._linked, emitted.manifest, len(pte) + len(emitted.ptd or b""))
         if command and emitted.ptd:
             raise InputError("A command is given only the .pte, so turn external_weights off.")
@@ -111,7 +83,7 @@ class Verifier:
         found = self._judged(pte, accuracy, tally, explain)
         findings = *found.findings, *self._half_sums()
         return replace(
-            found, findings=findings, needs=needs, speaker=self._speaker, ptd=emitted.ptd
+            found, findings=findings, needs=needs, speaker=self._running.speaker, ptd=emitted.ptd
         )
 
     def _by_command(
@@ -138,7 +110,7 @@ class Verifier:
         return replace(found, findings=(*found.findings, differs))
 
     def _half_sums(self) -> Iterator[Finding]:
-        if nodes := tuple(self._halves):
+        if nodes := tuple(self._running.halves):
             message = (
                 "An Arm core sums 16-bit floats in 16 bits, which loses more than x86 does. The "
                 f"accuracy is simulated with such sums in {naming(self._now.graph, nodes)}."
@@ -154,93 +126,6 @@ class Verifier:
         if not tally.failed:
             findings += [self._too_inaccurate(each, explain) for each in short]
         return Verification(pte, accuracy, (*findings, *self._untried()), tally)
-
-    def _calls(self) -> list[int]:
-        samples = self._data.samples
-        calls = list(range(len(samples.order)))
-        slow = sum(
-            self._now.graph.nodes[unit].macs + 1
-            for adapter, call in zip(self._adapters, self._linked.calls, strict=True)
-            for unit in call[2]
-            if runner_of(adapter).slow or unit in self._halves
-        )
-        if not slow:
-            return calls
-        most = max(CHECKED_SAMPLES, int(_REFERENCE_MACS / slow))
-        most = max(most, samples.count) if self._data.metric else most
-        if self._engine.model.state:
-            most = min(most, samples.count + _REFERENCE_REPEATS)
-            return [call for call in calls if call < most or samples.order[call] >= samples.count]
-        return sorted({*calls[: min(most, samples.count)], *self._checked})
-
-    def _run(self) -> tuple[Emitted | None, Tally]:
-        plan, whole, text = self._now.plan, self._runner.whole, self._data.text
-        linked = link(self._engine, self._linked.partition.parts, self._linked.ends)
-        # This host's runtime has no microcontroller's kernels.
-        cpu = None if whole else fitting.microcontroller(plan, used_adapters(self._now))
-        emit = Emit(linked, cpu, plan.external_weights)
-        if not (whole or text):
-            how = {"checked": self._checked, "native_fp16": bool(self._halves)}
-            emitted, *tallies = self._wait([emit, *self._comparisons(linked, **how)])
-            return (None, emitted) if isinstance(emitted, Tally) else (emitted, Tally.sum(tallies))
-        trials = self._trials()
-        emitted, *checks = self._wait([emit, *trials.values()], "linking")
-        if isinstance(emitted, Tally):
-            return None, emitted
-        tallies = [
-            replace(one, miscompiled={step_name(part, c): d for c, d in one.miscompiled.items()})
-            for part, one in zip(trials, checks, strict=True)
-        ]
-        bare, files = linked, None
-        if self._runner.loads_pte:
-            bare = replace(linked, program=Program({}, (), ()), extra=())
-            files = OnDisk.of(emitted.pte, emitted.ptd)
-        ran = (
-            self._on_text(text, bare, files)
-            if text
-            else self._wait(self._comparisons(bare, pte=files))
-        )
-        if self._halves and not any(tally.error for tally in ran):
-            simulated = self._comparisons(linked, portable_too=False, native_fp16=True)
-            ran = self._on_text(text, linked, None) if text else self._wait(simulated)
-        return emitted, Tally.sum([*tallies, *ran])
-
-    def _wait(self, jobs: Sequence[Job], stage: str = "verifying") -> list[Any]:
-        return self._engine.jobs.run(jobs, self._work, stage)
-
-    def _comparisons(self, linked: Linked, **how: Any) -> list[RunAndCompare]:
-        data, ends, calls = self._data, self._linked.ends, self._calls()
-        # State passes from call to call, so such a model cannot be run in shares.
-        size = len(calls) if self._engine.model.state else -(-len(calls) // 2)
-        return [
-            RunAndCompare(
-                linked, data.samples, some, data.labels_of(some), ends, bool(data.metric), **how
-            )
-            for some in (calls[start : start + size] for start in range(0, len(calls), size))
-        ]
-
-    def _trials(self) -> dict[int, Trial]:
-        """The check of each part's delegates, by the part's number.
-
-        A check depends on nothing but its part, so an edit repeats only those of what it changed.
-        """
-        given, parts = (self._data.samples, tuple(self._checked)), self._linked.partition.parts
-        return {
-            number: Trial(
-                alone(self._engine, part.region, part.lowered), *given, part.region.handoff, False
-            )
-            for number, part in enumerate(parts)
-            if part.lowered.delegates
-        }
-
-    def _on_text(self, text: Text, linked: Linked, files: OnDisk | None) -> list[Tally]:
-        self._speaker, windows = (linked, files), tokens_of(text, self._runner.slow)
-        floats = self._wait([FloatLogits(text.stored, tokens) for tokens in windows])
-        numbered, logits = list(enumerate(windows)), [each.unpack() for each in floats]
-        halves = range(min(2, len(windows)))
-        return self._wait(
-            [Score(linked, numbered[n::2], n == halves[-1], logits[n::2], files) for n in halves]
-        )
 
     def _fail(self, part: Part, runs: Sequence[tuple[str, ...]], calls: list[int]) -> list[bool]:
         """Whether each run of the part's units, lowered by itself, fails or is miscompiled."""

@@ -54,7 +54,7 @@ class Placing:
     takes_any_grid: ClassVar[bool] = False
     """Whether an input may have any scale and zero point, so that a producer's can be adopted."""
     never_takes: ClassVar[frozenset[str]] = frozenset()
-    """Operators that it neither quantizes nor runs. A long region is lowered in sections at them."""
+    """Operators that it neither quantizes nor runs. A long region is cut at them."""
 
 
 class Quantizing:
