@@ -1,12 +1,29 @@
-"""Writing files so that a reader sees the old contents or the new, and never a part."""
+"""Listing files, and writing them so that a reader sees the old contents or the new."""
 
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from hetq.errors import HetqError, InputError
+
+
+def visible_files(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
+    """Those that are not hidden, with `2` before `10`. Links are followed, but not in circles."""
+    (seen := seen or set()).add(folder.resolve())
+    for entry in sorted(folder.iterdir(), key=_by_number):
+        if entry.name.startswith(".") or entry.name == "__MACOSX":
+            continue
+        if entry.is_file():
+            yield entry
+        elif entry.is_dir() and entry.resolve() not in seen:
+            yield from visible_files(entry, seen)
+
+
+def _by_number(path: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
 
 
 def write_atomically(path: Path, *parts: bytes, sync: bool = True) -> None:
@@ -78,3 +95,11 @@ def write_output(path: str | os.PathLike[str], content: bytes) -> None:
         write_atomically(check_output(path), content)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def write_program(path: str | os.PathLike[str], pte: bytes | None, ptd: bytes | None) -> None:
+    """Any weights go beside the program, and first, so that it is never there without them."""
+    if ptd:
+        write_output(Path(path).with_suffix(".ptd"), ptd)
+    if pte:
+        write_output(path, pte)

@@ -18,7 +18,7 @@ from hetq.backends import registry
 from hetq.backends.registry import LANGUAGE_PLAN, STARTER_PLAN
 from hetq.errors import HetqError, InputError
 from hetq.export.reproducer import reproducer
-from hetq.files import check_outputs, write_output
+from hetq.files import check_outputs, write_program
 from hetq.graph.model import Graph, Stage
 from hetq.inputs.data.load import DataSource
 from hetq.inputs.metrics import Metric, MetricSource, load_metric
@@ -410,10 +410,7 @@ class Project:
         if result.ok and (withheld := result.withheld):
             others = (finding for finding in result.findings if finding is not withheld)
             return replace(result, findings=(replace(withheld, severity="error"), *others))
-        if weights and result.ptd:
-            write_output(weights, result.ptd)
-        if result.pte:
-            write_output(path, result.pte)
+        write_program(path, result.pte, result.ptd)
         return result
 
     def compose(self) -> "Composed":

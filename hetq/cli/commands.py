@@ -16,7 +16,7 @@ import typer
 from hetq.backends import registry
 from hetq.cli import show, show_seen
 from hetq.errors import HetqError, InputError
-from hetq.files import check_outputs, write_output
+from hetq.files import check_outputs, write_output, write_program
 from hetq.inputs.sources import files_of, with_context
 from hetq.jobs.operators import load_operators
 from hetq.plan import Plan, Target, load_plan
@@ -55,6 +55,9 @@ RunWith = Annotated[
 Report = Annotated[Path | None, typer.Option(help="Write the report here, as JSON.")]
 Context = Annotated[
     int | None, typer.Option(help="The most tokens that an llm: model remembers. By default, 512.")
+]
+AllSamples = Annotated[
+    bool, typer.Option("--all-samples", help="Give a slow reference model every sample.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Given = tuple[str | None, str | None, str | None]
@@ -131,13 +134,24 @@ def build(
     operators: Operators = None,
     context: Context = None,
     cluster: Cluster = None,
+    all_samples: AllSamples = False,
 ) -> None:
     """Lower, link and verify, and write the .pte if it passes."""
+    from hetq.cli.earlier import EarlierBuild
+
     model = with_context(model, context)
-    given = data, eval_data, metric
-    writes = [output, report]
-    with opened(model, plan, given, writes, backend_files, run_with) as (project, progress):
-        result = project.build(output, progress)
+    given, weights = (data, eval_data, metric), load_plan(plan).external_weights
+    writes = [output, report, output.with_suffix(".ptd") if weights and output.name else None]
+    loaded = _checked(model, plan, given, writes, backend_files, run_with)
+    runs_code = metric is not None or run_with is not None
+    earlier = None if runs_code else EarlierBuild(model, loaded, given[:2], all_samples)
+    if earlier and (result := earlier.result()):
+        write_program(output, result.pte, result.ptd)
+    else:
+        with opened(model, loaded, given, writes, backend_files, run_with) as (project, progress):
+            result = project.build(output, progress, all_samples=all_samples)
+        if earlier:
+            earlier.keep(result)
     written = f"{output} and {output.with_suffix('.ptd')}" if result.ptd else output
     _conclude(result, report, f"Wrote {written}" if result.ok else f"Did not write {output}")
 
@@ -155,12 +169,13 @@ def check(
     operators: Operators = None,
     context: Context = None,
     cluster: Cluster = None,
+    all_samples: AllSamples = False,
 ) -> None:
     """Do all that build does, but write no .pte. Exits with 1 if the plan fails."""
     model = with_context(model, context)
     given = data, eval_data, metric
     with opened(model, plan, given, [report], backend_files, run_with) as (project, progress):
-        result = project.verify(progress)
+        result = project.verify(progress, all_samples=all_samples)
     _conclude(result, report, "The plan passes" if result.ok else "The plan fails")
 
 
@@ -278,16 +293,15 @@ def _target(text: str) -> Target:
     return target
 
 
-@contextmanager
-def opened(
+def _checked(
     model: str,
     plan: Plan | Path,
     given: Given,
     writes: Sequence[Path | None],
     reads: Any = (),
     run_with: str | None = None,
-) -> Iterator[tuple[Project, Callable[[Progress], None]]]:
-    """The project and a progress bar, once it is sure that no output would destroy an input."""
+) -> Plan:
+    """The plan, if it is sound and no output would destroy an input that is named."""
     registry.adapters(loaded := load_plan(plan))
     data, eval_data, metric = given
     named = [each for each in (plan, *(reads or ())) if isinstance(each, Path)]
@@ -298,12 +312,27 @@ def opened(
     if run_with is not None:
         named += map(Path, filter(os.path.isfile, Command.parse(run_with).words))
     check_outputs(writes, named)
-    import hetq
-    from hetq.inputs.models.load import load_model
+    return loaded
+
+
+@contextmanager
+def opened(
+    model: str,
+    plan: Plan | Path,
+    given: Given,
+    writes: Sequence[Path | None],
+    reads: Any = (),
+    run_with: str | None = None,
+) -> Iterator[tuple[Project, Callable[[Progress], None]]]:
+    """The project and a progress bar, once it is sure that no output would destroy an input."""
     from hetq.jobs.pool import warm_up
 
+    loaded, (data, eval_data, metric) = _checked(model, plan, given, writes, reads, run_with), given
     # The workers import their stack while this process imports its own.
     warm_up()
+    import hetq
+    from hetq.inputs.models.load import load_model
+
     with show.status(f"Opening {model}"):
         check_outputs(writes, (read := load_model(model)).sources)
         project = hetq.open(

@@ -45,13 +45,15 @@ def status(message: str) -> AbstractContextManager[Any]:
 @contextmanager
 def progress() -> Iterator[Callable[[results.Progress], None]]:
     columns = "{task.description:<12}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=_err, transient=True, disable=not _err.is_terminal) as bars:
+    how: dict[str, Any] = {"console": _err, "transient": True, "disable": not _err.is_terminal}
+    with Progress(*columns, "{task.fields[note]}", **how) as bars:
         tasks: dict[str, Any] = {}
 
         def advance(step: results.Progress) -> None:
             if step.stage not in tasks:
-                tasks[step.stage] = bars.add_task(step.stage.capitalize())
-            bars.update(tasks[step.stage], completed=step.done, total=step.total)
+                tasks[step.stage] = bars.add_task(step.stage.capitalize(), note="")
+            note = f"{step.accuracy.headline} so far" if step.accuracy else ""
+            bars.update(tasks[step.stage], completed=step.done, total=step.total, note=note)
 
         yield advance
 
@@ -124,7 +126,8 @@ def _accuracy(accuracy: Accuracy) -> None:
     data = "held-out" if accuracy.held_out else "calibration"
     title = "SQNR" if accuracy.outputs_db and accuracy.kl is None else "Accuracy"
     line = f"{title}: {accuracy.headline}, {accuracy.source}"
-    out.print(f"{line} ({data} samples: {accuracy.samples})", soft_wrap=True)
+    more = f" of {accuracy.available}; see --all-samples" if accuracy.partial else ""
+    out.print(f"{line} ({data} samples: {accuracy.samples}{more})", soft_wrap=True)
     for name, summary in accuracy.details[:_MOST_DETAILS]:
         out.print(f"  {name}: {summary}", soft_wrap=True)
     if accuracy.top1 is not None:

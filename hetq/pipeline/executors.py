@@ -16,8 +16,10 @@ ExecutorSource: TypeAlias = "Executor | Client | str"
 
 def cluster_of(given: "ExecutorSource | None") -> Executor | None:
     """For a Dask client, its executor or its scheduler's address. The caller shuts it down."""
-    given = given or os.environ.get("HETQ_CLUSTER") or None
-    if not (isinstance(given, str) or type(given).__module__.startswith("distributed.")):
+    given = given or os.environ.get("HETQ_CLUSTER")
+    if not given or not (
+        isinstance(given, str) or type(given).__module__.startswith("distributed.")
+    ):
         return None
     if not find_spec("distributed"):
         raise InputError("A cluster needs Dask. Install hetq with the extra dask.")

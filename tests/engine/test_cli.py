@@ -211,3 +211,30 @@ def test_a_metric_shows_in_check_and_in_diff(hetq_in, tmp_path):
     value = json.loads((tmp_path / "r.json").read_text())["accuracy"]["metric"]["value"]
     assert f"top: {value:.4g} (float: " in printed
     assert f"{value:.4g}" in hetq_in(f"diff plan.json other.json {common}")[1]
+
+
+def test_an_unchanged_build_needs_no_torch_and_any_change_builds_again(hetq_in, tmp_path):
+    line = "build model.pt2 --plan plan.json --data data --report r.json -o m.pte"
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data.npz").rename(tmp_path / "data" / "1.npz")
+
+    def built():
+        (tmp_path / "m.pte").unlink(missing_ok=True)
+        assert hetq_in(line)[0] == 0
+        return (tmp_path / "m.pte").read_bytes(), (tmp_path / "r.json").read_text()
+
+    seen = [built()]
+    (tmp_path / "m.pte").unlink()
+    code = "import sys; sys.modules['torch'] = None; from hetq.cli import main; main()"
+    subprocess.run([sys.executable, "-c", code, *line.split()], check=True, capture_output=True)
+    assert ((tmp_path / "m.pte").read_bytes(), (tmp_path / "r.json").read_text()) == seen[0]
+
+    np.savez("data/2.npz", np.full((1, 1, 3, 8, 8), 5, np.float32))
+    seen.append(built())
+    np.savez("data/2.npz", np.full((1, 1, 3, 8, 8), 6, np.float32))
+    seen.append(built())
+    torch.export.save(torch.export.export(*cnn()), "model.pt2")
+    seen.append(built())
+    (tmp_path / "plan.json").write_text(json.dumps(plan()))
+    seen.append(built())
+    assert len({pte for pte, _ in seen}) == len(seen)

@@ -7,9 +7,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Counting, cnn, plan, samples, transformer
+from support import Counting, cnn, on_runtime, plan, samples, sqnr, transformer
 
 import hetq
+from hetq.analysis.verify import running
+from hetq.analysis.verify.runs import RunAndCompare
+from hetq.calibrate.outputs import FloatOutputs
 from hetq.jobs.cache import Cache
 from hetq.jobs.job import key_of
 
@@ -152,3 +155,40 @@ def test_another_executor_can_stand_in(cold_cache):
         hetq.open(cnn(), "example", plan=plan(float=["b"]), executor=one) as project,
     ):
         assert project.verify().accuracy.sqnr_db > 30
+
+
+def test_accuracy_comes_as_samples_run_and_a_reference_model_can_be_given_all(
+    cold_cache, monkeypatch
+):
+    monkeypatch.setattr(running, "_REFERENCE_MACS", 1)
+    module, example = cnn()
+    data = samples(example, 6)
+    data[-1] = (data[-1][0] * 1e3,)  # which the two first samples say nothing of
+    steps, counting = [], Counting()
+    given = (module, example), data[:5], plan(tosa=["b"])
+    with hetq.open(*given, eval_data=data, executor=counting) as project:
+        first = project.verify()
+        assert (first.ok, first.accuracy.samples, first.accuracy.partial) == (True, 2, True)
+        whole = project.verify(steps.append, all_samples=True, background=True)
+    assert (whole.ok, whole.accuracy.samples, whole.accuracy.partial) == (False, 6, False)
+    assert whole.accuracy.outputs[0].worst_sample == 5
+    so_far = [step.accuracy for step in steps if step.accuracy]
+    assert list(dict.fromkeys(each.samples for each in so_far)) == [2, 3, 4, 5]
+    assert all(each.partial for each in so_far)
+    assert so_far[0] == first.accuracy
+
+
+def test_the_float_model_runs_only_to_calibrate(cold_cache):
+    class Watching(Counting):
+        def submit(self, job):
+            assert not isinstance(job, FloatOutputs)
+            assert not isinstance(job, RunAndCompare) or set(job.floats) == set(job.calls)
+            return super().submit(job)
+
+    module, example = cnn()
+    data = samples(example, 11)
+    with hetq.open((module, example), data, plan(), executor=Watching()) as project:
+        result = project.verify()
+    run = on_runtime(result.pte)
+    wanted, got = (torch.cat([f(*one) for one in data]) for f in (module, lambda x: run(x)[0]))
+    assert result.accuracy.sqnr_db == pytest.approx(sqnr(wanted, got), abs=0.01)

@@ -1,8 +1,11 @@
 """The Debug and Accuracy pages."""
 
+import re
 import zipfile
 
 import numpy as np
+import pytest
+import torch
 from playwright.sync_api import expect
 from ui_driver import PATIENCE_MS
 
@@ -64,3 +67,27 @@ def test_accuracy_on_evaluation_data(app, tmp_path):
     assert app.table("paint")["relu"]["note"].endswith(" dB")
     app.click("relu")
     expect(app.dock).to_contain_text("Values of relu")
+
+
+@pytest.mark.extras
+def test_a_reference_models_other_samples_run_after_the_first_answer(tiny, tmp_path):
+    class Wide(torch.nn.Module):
+        """Over a billion products, so the first answer is of three samples."""
+
+        def __init__(self):
+            super().__init__()
+            self.second = torch.nn.Conv2d(64, 64, 3, padding=1)
+
+        def forward(self, x):
+            return self.second(x)
+
+    example = (torch.randn(1, 64, 176, 176),)
+    torch.export.save(torch.export.export(Wide().eval(), example), model := tmp_path / "wide.pt2")
+    np.savez(data := tmp_path / "wide.npz", x=torch.randn(6, 64, 176, 176).numpy())
+    tiny.opened(lambda: tiny.open(model=model, data=data, plan=tmp_path / "plan.json"))
+    tiny.go("Accuracy")
+    tiny.verified()
+    expect(tiny.page.locator("#so-far")).to_have_text(re.compile("on [345] of 6"))
+    expect(tiny.dock).to_contain_text("These figures are partial")
+    expect(tiny.dock).to_contain_text("on 6 samples", timeout=PATIENCE_MS)
+    expect(tiny.page.locator("#so-far")).to_have_count(0)

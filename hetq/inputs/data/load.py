@@ -1,7 +1,6 @@
 """From any source of data to samples that fit a model."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from hetq.errors import InputError
+from hetq.files import visible_files
 from hetq.inputs.archives import require_path
 from hetq.inputs.data import arrays, images, text, traces
 from hetq.inputs.data.batches import Batcher
@@ -89,7 +89,7 @@ def _items(
 def _folder(
     folder: Path, model: Model, signature: Signature, notes: list[str]
 ) -> tuple[Iterable[Item], Preprocessing | None]:
-    files = list(_walk(folder, set()))
+    files = list(visible_files(folder))
     pictures = [file for file in files if file.suffix.lower() in images.SUFFIXES]
     used = pictures or [file for file in files if file.suffix.lower() in arrays.SUFFIXES]
     texts = [file for file in files if model.tokenizer and file.suffix.lower() in text.SUFFIXES]
@@ -106,22 +106,6 @@ def _folder(
     return (
         item for file in used for item in arrays.from_file(file, signature, notes, f"{file.name}, ")
     ), None
-
-
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Files that are not hidden, with `2` before `10`. Links are followed, but not in circles."""
-    seen.add(folder.resolve())
-    for entry in sorted(folder.iterdir(), key=_by_number):
-        if entry.name.startswith(".") or entry.name == "__MACOSX":
-            continue
-        if entry.is_file():
-            yield entry
-        elif entry.is_dir() and entry.resolve() not in seen:
-            yield from _walk(entry, seen)
-
-
-def _by_number(path: Path) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
 
 
 def _collect(

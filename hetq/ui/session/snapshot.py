@@ -26,6 +26,7 @@ BUILD = "build"
 ERRORS = "errors"
 RECOVERIES = "recoveries"
 """The keys of the work on the program itself, on the error of each node, and on the recoveries."""
+MORE_SAMPLES = "more samples"
 
 
 class Phase(Enum):

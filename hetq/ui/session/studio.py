@@ -31,7 +31,7 @@ from hetq.seen.values import Seen
 from hetq.ui.canvas.colours import numbered
 from hetq.ui.session import runs
 from hetq.ui.session.searcher import Searcher
-from hetq.ui.session.snapshot import BUILD, Change, Phase, Snapshot, Step
+from hetq.ui.session.snapshot import BUILD, MORE_SAMPLES, Change, Phase, Snapshot, Step
 from hetq.ui.session.stamps import Stamps
 
 if TYPE_CHECKING:
@@ -43,6 +43,8 @@ DEMO = "demo:digits"
 _HEAD_START = 0.12
 """Seconds that each step waits, so that the one before is painted before the two compete."""
 _BURST = 0.2
+_PAUSE = 1.0
+"""Seconds before work that nobody waits for. The next edit often comes sooner."""
 _PATIENCE = 1.5
 """Seconds that loading waits for a tab to paint the sketch. Importing torch would starve it."""
 
@@ -296,8 +298,34 @@ class Studio:
                 if step is Step.LOWERED:
                     project.probe(self._verdicts_landed)
                 self._land(revision, step, work(lambda progress: self._report(revision, progress)))
+            first = self.now.result
+            if (
+                self.now.revision == revision
+                and first
+                and first.accuracy
+                and first.accuracy.partial
+            ):
+                self._start(MORE_SAMPLES, self._run_other_samples)
 
         self._start(BUILD, build)
+
+    def _run_other_samples(self, project: "Project", revision: int) -> None:
+        """A reference model gave its first answer on a few. The figure improves as the rest run."""
+
+        def show(change: Callable[[Result], Result]) -> None:
+            with self._lock:
+                if self.now.revision == revision and self.now.result:
+                    self._update(result=change(self.now.result))
+
+        def so_far(step: Progress) -> None:
+            shown = self.now.result and self.now.result.accuracy
+            if step.accuracy and shown and step.accuracy.samples > shown.samples:
+                show(partial(replace, accuracy=step.accuracy))
+
+        time.sleep(_PAUSE)
+        if self.now.revision == revision:
+            final = project.verify(so_far, all_samples=True, background=True)
+            show(lambda _: final)
 
     def ask(
         self,
