@@ -17,6 +17,7 @@ from hetq.backends import registry
 from hetq.cli import show, show_seen
 from hetq.errors import HetqError, InputError
 from hetq.files import check_outputs, write_output, write_program
+from hetq.frames import roomy
 from hetq.inputs.sources import files_of, with_context
 from hetq.jobs.operators import load_operators
 from hetq.plan import Plan, Target, load_plan
@@ -363,7 +364,7 @@ def main() -> None:
     # Unwinding removes scratch files and stops the workers.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
-        app(arguments, prog_name="hetq")
+        roomy(lambda: app(arguments, prog_name="hetq"))
     except HetqError as error:
         show.error(str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -101,7 +101,22 @@ def _dequantize_per_channel(
     return values.mul_(scales.view(shape).float()).to(out_dtype or torch.float32)
 
 
-_PER_CHANNEL = "quantized_decomposed.dequantize_per_channel.default"
+def _quantize_per_tensor(values: Any, scale: float, zero: int, low: int, high: int, to: Any) -> Any:
+    """As torch's own, but in place, since making a large tensor takes longer than filling it."""
+    return (values.float() * (1.0 / scale)).round_().add_(zero).clamp_(low, high).to(to)
+
+
+def _dequantize_per_tensor(
+    codes: Any, scale: float, zero: int, *_: Any, out_dtype: Any = None
+) -> Any:
+    return codes.to(out_dtype or torch.float32, copy=True).sub_(zero).mul_(scale)
+
+
+_QUICKER = {
+    "quantized_decomposed.dequantize_per_channel.default": _dequantize_per_channel,
+    "quantized_decomposed.dequantize_per_tensor.default": _dequantize_per_tensor,
+    "quantized_decomposed.quantize_per_tensor.default": _quantize_per_tensor,
+}
 _AFFINE = "torchao.dequantize_affine.default"
 EAGER: dict[str, Callable[..., Any]] = {
     # A tensor that crossed a boundary is contiguous, so strides may differ from those traced.
@@ -109,8 +124,7 @@ EAGER: dict[str, Callable[..., Any]] = {
     "aten._unsafe_view.default": torch.reshape,
     _AFFINE: _dequantize_affine,
     f"edge.{_AFFINE}": _dequantize_affine,
-    _PER_CHANNEL: _dequantize_per_channel,
-    f"edge.{_PER_CHANNEL}": _dequantize_per_channel,
+    **{dialect + op: quicker for op, quicker in _QUICKER.items() for dialect in ("", "edge.")},
     "higher_order.cond": lambda test, yes, no, operands: (yes if test else no)(*operands),
     "higher_order.while_loop": _while_loop,
 }

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from distributed import Client, KilledWorker
+from distributed.comm import resolve_address
 
 from hetq.errors import HetqError, InputError
 from hetq.jobs import outpost
@@ -154,6 +155,7 @@ def _without_blobs(call: Any) -> tuple[bytes, dict[str, Blob]]:
 def connected(address: str) -> Client:
     """One connection for all projects."""
     try:
+        resolve_address(address)  # a client that fails on this takes 20 s to close
         client = Client(address, timeout=_PATIENCE, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot reach a Dask scheduler at {address}: {error}") from None

@@ -52,6 +52,9 @@ class _Process:
             pipesize=1 << 20,
             # A fixed hash seed keeps the order of sets, and so the compiled bytes, the same.
             env={
+                # Large tensors reuse freed memory. New pages take longer to get than to fill.
+                "MALLOC_MMAP_MAX_": "0",
+                "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
                 **os.environ,
                 "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
                 "PYTHONHASHSEED": "0",

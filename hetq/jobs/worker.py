@@ -1,5 +1,6 @@
 """A worker process: it runs the calls that arrive on its standard input, one at a time."""
 
+import ctypes
 import gc
 import os
 import pickle
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 import psutil
 
 from hetq.errors import HetqError
+from hetq.frames import roomy
 
 T = TypeVar("T")
 _stop = threading.Event()
@@ -122,6 +124,8 @@ def _with_collections_between(jobs: queue.SimpleQueue[bytes]) -> Iterator[bytes]
     So it is put off until the worker has grown, or falls idle.
     """
     process = psutil.Process()
+    # glibc keeps what is freed, as the pool has asked it to.
+    give_back = getattr(ctypes.CDLL(None) if sys.platform == "linux" else None, "malloc_trim", int)
     size, littered = process.memory_info().rss, False
     while True:
         try:
@@ -133,6 +137,7 @@ def _with_collections_between(jobs: queue.SimpleQueue[bytes]) -> Iterator[bytes]
             if process.memory_info().rss < size + _GROWTH:
                 continue
         gc.collect()
+        give_back(0)
         size, littered = process.memory_info().rss, getattr(_held, "entry", None) is not None
 
 
@@ -153,4 +158,4 @@ if __name__ == "__main__":
     # Jobs import this module by its name; they must share its stop flag.
     from hetq.jobs import worker
 
-    worker.serve()
+    roomy(worker.serve)

@@ -74,4 +74,10 @@ def splice(
     integers = {Ref(name): Ref(integer_name(name)) for name in ends}
     returned = map_leaves(model.outputs, Ref, lambda ref: integers.get(ref, ref))
     outputs = map_leaves((*written, *returned), Ref, lambda ref: held.get(ref.name, ()))
-    return Program(inputs, tuple(steps), outputs, symbols)
+    joined = Program(inputs, tuple(steps), outputs, symbols)
+    # A constant that one region gives, and that those which read it have built in.
+    unread = (
+        s for s in steps if not (s.reads or joined.users[s.name] or s.name in joined.returned)
+    )
+    idle = {step.name for step in unread if "clone" in step.base}
+    return replace(joined, steps=tuple(s for s in steps if s.name not in idle)) if idle else joined

@@ -34,8 +34,8 @@ class _Unrounded(Interpreter):
         if step.base in ops.QDQ and step.base.endswith(("per_tensor", "per_token")):
             value, scale, zero, low, high = args[:5]
             if step.base in ops.QUANTIZE:
-                return (value / scale + zero).clamp(low, high)
-            return ((value.float() - zero) * scale).float()
+                return (value / scale).add_(zero).clamp_(low, high)
+            return (value.float() - zero).mul_(scale).float()
         if step.base.endswith("quantize_affine") and step.reads and args[0].is_floating_point():
             return args[0]  # on a grid that is chosen at run time, which clips nothing
         return super().call(step, args, kwargs)

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from hetq.frames import roomy
 from hetq.upstream.watching.intercepting import without_own_frames
 from hetq.watching.session import recording
 
@@ -33,4 +34,4 @@ def main() -> None:
         raise
 
 
-main()
+roomy(main)
