@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import json
 import os
 import signal
@@ -368,3 +370,5 @@ def main() -> None:
     except HetqError as error:
         show.error(str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        atexit.register(gc.freeze)  # or Python would search all of torch for garbage as it exits
