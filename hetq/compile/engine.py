@@ -123,7 +123,8 @@ class Engine:
 
     def _keep_outputs(self, job: Calibrate, outcome: tuple[Any, Any]) -> None:
         if outputs := outcome[1]:
-            self.jobs.cache.put(FloatOutputs(job.stored, job.samples, job.positions).key, outputs)
+            key = FloatOutputs(job.stored, job.samples, job.positions).key
+            self.jobs.cache.put(key, outputs, wait=False)
 
     def predict(self, plan: Plan, requested: Mapping[str, str]) -> tuple[Partition, bool]:
         """The partition as far as it is known, and whether real lowerings vouch for all of it."""

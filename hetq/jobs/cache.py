@@ -20,7 +20,7 @@ from hetq.jobs.worker import pickled
 from hetq.lazy import once
 
 _WRITTEN_LATER = range(4 << 20, 256 << 20)
-"""Bytes. Nobody waits for the disk to take these, as they are in memory meanwhile."""
+"""Bytes. A smaller value is soon written, and a larger one is not in memory meanwhile."""
 
 
 def cache_folder() -> Path:
@@ -46,16 +46,18 @@ class Cache:
                 return value
         return None
 
-    def put(self, key: str, value: Any) -> None:
+    def put(self, key: str, value: Any, *, wait: bool = True) -> None:
+        """Without `wait`, other caches on this folder may see it only after a `flush`."""
         pieces = pickled(value)
         self._remember(key, value, size := sum(map(len, pieces)))
-        if size in _WRITTEN_LATER:
+        if wait or size not in _WRITTEN_LATER:
+            return self._write(key, pieces)
+        with suppress(RuntimeError):  # Python is exiting
             self._writer.submit(self._write, key, pieces)
-        else:
-            self._write(key, pieces)
 
     def flush(self) -> None:
-        self._writer.submit(lambda: None).result()
+        with suppress(RuntimeError):  # Python is exiting, and has waited for the writer
+            self._writer.submit(lambda: None).result()
 
     def _write(self, key: str, pieces: list[bytes]) -> None:
         with self._tolerating():

@@ -55,7 +55,7 @@ class Scheduler:
                 else:
                     new.outcome = future.result()
                     if job.keeps(new.outcome):
-                        self.cache.put(key, new.outcome)
+                        self.cache.put(key, new.outcome, wait=False)
                 then(new.outcome)
             except BaseException as error:
                 new.error = error

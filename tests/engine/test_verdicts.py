@@ -12,8 +12,10 @@ from torch.export import Dim
 
 import hetq
 from hetq.analysis.verify.floors import shortfalls
+from hetq.analysis.verify.tally import Tally
 from hetq.plan import Require
 from hetq.results.accuracy import Accuracy, Extreme, OutputAccuracy
+from hetq.run.sqnr import Divergence
 
 
 def verified(net, data, the_plan=None, shapes=None, require=None, **options):
@@ -304,3 +306,9 @@ def test_labels_that_are_wrong_at_an_extreme_fail_unless_the_floor_is_lowered(le
     right, wrong = (OutputAccuracy(0, "labels", agreement=n, compared=50) for n in (1, 0.2))
     accuracy = Accuracy("runtime", 4, False, (right,), (Extreme("at the end", (wrong,)),))
     assert bool(shortfalls(accuracy, Require(min_agreement=least))) == fails
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_delegate_that_is_wrong_on_one_share_of_the_samples_is_wrong(order):
+    shares = [Divergence(3.0, wrong=True), Divergence(30.0, wrong=False)][::order]
+    assert Tally.sum([Tally(miscompiled={"call": each}) for each in shares]).failed

@@ -72,9 +72,11 @@ class Running:
             self.checked += data.samples.one_of_each
         self.speaker: tuple[Linked, OnDisk | None] | None = None
 
-    def accuracy(self, tally: Tally) -> Accuracy:
+    def accuracy(self, tally: Tally, final: bool = True) -> Accuracy:
+        """The user's metric is called only for the `final` one."""
+        data = self._data if final else replace(self._data, metric=None)
         evidence: Evidence = "simulated" if self.halves else self._runner.evidence
-        found = self._data.accuracy(self._engine.model, tally, evidence)
+        found = data.accuracy(self._engine.model, tally, evidence)
         return found if self._data.text else replace(found, available=self._data.samples.count)
 
     def run(self, all_samples: bool) -> tuple[Emitted | None, Tally]:
@@ -169,7 +171,9 @@ class Running:
 
             def report(*_: Any) -> None:
                 landed = [*tallies, *(flight.outcome for flight in flights if flight.outcome)]
-                self._so_far(Tally.sum(landed), len(first) + len(rest))
+                # The runtime's sums of 16-bit floats say nothing of the device's.
+                telling = bool(self.halves) == how.get("native_fp16", False)
+                self._so_far(Tally.sum(landed if telling else []), len(first) + len(rest))
 
             watched = replace(self._work, report=report)
             tallies.extend(self._engine.jobs.wait(flights, watched, "verifying"))
@@ -185,7 +189,7 @@ class Running:
     def _so_far(self, tally: Tally, total: int) -> None:
         ran = not tally.error and min(tally.calls, default=total) < self._data.samples.count
         if ran and self._work.so_far and len(tally.calls) < total:
-            self._work.so_far(len(tally.calls), total, self.accuracy(tally))
+            self._work.so_far(len(tally.calls), total, self.accuracy(tally, final=False))
         elif not self._work.can_wait:
             self._work.report("verifying", len(tally.calls), total)
 

@@ -90,10 +90,11 @@ class Tally:
         for key, sums in (item for part in parts for item in part.slices.items()):
             slices[key] = slices.get(key, 0) + sums
         failed = next((part for part in parts if part.error), Tally())
+        found = (item for part in parts for item in part.miscompiled.items())
         return Tally(
             {number: call for part in parts for number, call in part.calls.items()},
             slices,
-            {name: found for part in parts for name, found in part.miscompiled.items()},
+            dict(sorted(found, key=lambda item: (item[1].wrong, -item[1].db))),  # the worst of each
             failed.error,
             failed.failed_in,
             failed.repeatable,

@@ -312,20 +312,17 @@ class Studio:
     def _run_other_samples(self, project: "Project", revision: int) -> None:
         """A reference model gave its first answer on a few. The figure improves as the rest run."""
 
-        def show(change: Callable[[Result], Result]) -> None:
-            with self._lock:
-                if self.now.revision == revision and self.now.result:
-                    self._update(result=change(self.now.result))
-
         def so_far(step: Progress) -> None:
-            shown = self.now.result and self.now.result.accuracy
-            if step.accuracy and shown and step.accuracy.samples > shown.samples:
-                show(partial(replace, accuracy=step.accuracy))
+            with self._lock:
+                shown = self.now.result if self.now.revision == revision else None
+                known = shown and shown.accuracy
+                if shown and known and step.accuracy and step.accuracy.samples > known.samples:
+                    self._update(result=replace(shown, accuracy=step.accuracy))
 
         time.sleep(_PAUSE)
         if self.now.revision == revision:
             final = project.verify(so_far, all_samples=True, background=True)
-            show(lambda _: final)
+            self._land(revision, Step.CHECKED, final)
 
     def ask(
         self,
@@ -402,7 +399,7 @@ class Studio:
 
     def _land(self, revision: int, step: Step, result: Result) -> None:
         with self._lock:
-            if self.now.revision != revision or step <= self.now.step:
+            if self.now.revision != revision or step < self.now.step:
                 return
             if step is Step.CHECKED and _shape(result) != _shape(self.now.result or result):
                 # A delegate failed when it was run, and its ops have gone elsewhere.
