@@ -130,7 +130,7 @@ def test_the_inspector_gives_the_blocks_of_a_layer_that_is_quantized_already(app
     app.opened(lambda: app.open(model=tmp_path / "blocks.pt2", data="", plan="", eval_data=""))
     app.verified()
     app.click("linear")
-    expect(app.dock).to_contain_text("4 bits · scales in blocks of 1×32")
+    expect(app.dock).to_contain_text("4 bits · 16 scales in blocks of 1×32")
 
 
 def test_the_summary_and_its_table_are_linked_to_the_canvas(app):

@@ -1,10 +1,8 @@
 """The app's own routes: the socket of each tab, uploads, downloads and scripts."""
 
 import asyncio
-import io
 import json
 import re
-import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -25,6 +23,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from hetq.errors import HetqError, InputError
 from hetq.export.tables import placement_csv, qparams_csv
+from hetq.export.text import zipped
 from hetq.inputs.limits import MAX_UNPACKED_BYTES, MIB
 from hetq.plan.files import MAX_BYTES
 from hetq.resources import resource
@@ -134,20 +133,13 @@ def _program(now: Snapshot, _: str) -> bytes:
     return result.pte
 
 
-def _zipped(now: Snapshot, kind: str, stem: str) -> bytes:
-    with zipfile.ZipFile(archive := io.BytesIO(), "w") as out:
-        for name, content in now.opened.export(kind, stem).items():
-            out.writestr(name, content)
-    return archive.getvalue()
-
-
 _DOWNLOADS: dict[str, Callable[[Snapshot, str], bytes | str]] = {
     "pte": _program,
     "ptd": lambda now, _: _checked(now).ptd or b"",
     "plan.json": lambda now, _: now.opened.plan.to_json(),
     "report.json": lambda now, _: json.dumps((now.seen or _checked(now)).to_dict(), indent=2),
-    "script.zip": lambda now, _: _zipped(now, "script", "build"),
-    "firmware.zip": lambda now, _: _zipped(now, "firmware", "model"),
+    "script.zip": lambda now, _: zipped(now.opened.export("script", "build")),
+    "firmware.zip": lambda now, _: zipped(now.opened.export("firmware")),
     "html": lambda now, _: offline_report(now.opened, _checked(now), now.numbers),
     "placement.csv": lambda now, _: placement_csv(_checked(now)),
     "qparams.csv": lambda now, _: qparams_csv(_checked(now)),
