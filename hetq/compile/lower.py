@@ -172,6 +172,8 @@ def prepare_region(
     adapter, early = job.region.adapter, dict[str, str]()
     if adapter.rewrites:
         source, early = masks.built_in(source, model, contents)
+        source, merged = masks.made_once(source)
+        early |= merged
 
     def sample_of(part: Program) -> Sample:
         samples = job.samples

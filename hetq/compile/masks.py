@@ -1,24 +1,50 @@
-"""A mask that depends on no input is a weight of each region that reads it, and crosses no cut.
+"""Attention's masks, which models tend to make anew in each call and each layer.
 
-sdpa(q, k, v, mask)  ->  sdpa(q, k, v), if the mask hides nothing
+One that depends on no input becomes a weight of each region that reads it, so it crosses no cut.
+One that hides nothing is left out, and equal ones are made once.
 """
 
 from dataclasses import replace
 
 from hetq.compile.rewrites import constants
-from hetq.ir.float_model import FloatModel
+from hetq.ir import ops
+from hetq.ir.float_model import FloatModel, foldable
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Program, Ref, Step
 from hetq.ir.tensors import Contents
 
 WHAT = "its mask hides nothing, so it was left out"
+AGAIN = "an earlier op makes the same mask, so it is made once"
+_ATTENTION = "scaled_dot_product_attention"
+
+
+def made_once(region: Program) -> tuple[Program, dict[str, str]]:
+    """With what each of the user's ops became."""
+    given = (step.arguments.get("attn_mask") for step in region.steps if step.base == _ATTENTION)
+    making = region.returning(mask for mask in given if isinstance(mask, Ref)).by_name
+    firsts, same, steps = dict[str, Ref](), dict[Ref, Ref](), []
+    for step in region.steps:
+        step = step.mapped(Ref, lambda ref: same.get(ref, ref)) if same else step
+        if step.name in making and step.name not in region.returned and _mergeable(step):
+            first = firsts.setdefault(repr((step.op, step.args, step.kwargs)), Ref(step.name))
+            if first.name != step.name:
+                same[Ref(step.name)] = first
+                continue
+        steps.append(step)
+    became = {region.by_name[ref.name].origin or "": AGAIN for ref in same}
+    return replace(region, steps=tuple(steps)), became
+
+
+def _mergeable(step: Step) -> bool:
+    """A partitioner wants a q/dq step for each reader."""
+    return bool(step.reads) and step.base not in ops.QDQ and foldable(step)
 
 
 def built_in(
     region: Program, model: FloatModel, contents: Contents
 ) -> tuple[Program, dict[str, str]]:
     """With what each of the user's ops became."""
-    attends = [step for step in region.steps if step.base == "scaled_dot_product_attention"]
+    attends = [step for step in region.steps if step.base == _ATTENTION]
     wanted = {*region.inputs, *(name for step in attends for name in step.reads)}
     if not (names := sorted(wanted & model.constant_masks)):
         return region, {}

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import hetq
 from hetq.backends.xnnpack import Xnnpack
+from hetq.compile.masks import AGAIN
 
 LENGTH, WIDTH = 6, 16
 MASKS = {
@@ -58,6 +59,21 @@ def test_sections_give_the_program_of_the_whole_region(mask, monkeypatch):
     for sample in data:
         assert sqnr(net(*sample), on_runtime(result.pte)(*sample)[0]) > 28
     assert result.accuracy.sqnr_db > whole.accuracy.sqnr_db - 0.5
+
+
+def test_a_mask_that_each_layer_makes_anew_is_made_once():
+    def forward(m, x, keep):
+        for layer in m.layers:
+            x = layer(x, torch.where(keep > 0, m.bias, -1e30))
+        return layer(x, torch.where(keep > 0, m.bias, 0))
+
+    net, data = encoder("given")
+    net = Net(forward, layers=net.layers[:2], bias=torch.randn(LENGTH, LENGTH))
+    with hetq.open((net, data[0]), data, plan("float")) as project:
+        result = project.verify()
+    merged = [name for name, node in result.nodes.items() if AGAIN in node.changes]
+    assert [name for name in merged if "where" in name] == ["where_1"]
+    assert sqnr(net(*data[1]), on_runtime(result.pte)(*data[1])[0]) > 100
 
 
 def portable_calls(pte):
