@@ -32,6 +32,8 @@ _SERVE = (
     "import os; os.chdir({model!r}); from hetq.cli import main; sys.argv[1:] = "
     "'ui model.pt2 --data data.pt --plan plan.json --no-browser --port {port}'.split(); main()"
 )
+_ROUND_TRIP = """(root) => root.dispatchEvent(
+    new CustomEvent("run", { detail: { do: "hover", target: null } }))"""
 _TIME_EDIT = """(root, text) => new Promise((done) => {
     const { dataset } = document.querySelector("canvas.graph");
     const [before, start] = [dataset.hetqRevision, performance.now()];
@@ -82,6 +84,8 @@ def first_displays(page: Page) -> str:
     for title in list(PANELS)[1:]:
         start = time.perf_counter()
         page.locator("nav").get_by_role("button", name=title).click()
+        page.locator("#hetq[aria-busy=false]").wait_for()
+        page.locator("#hetq").evaluate(_ROUND_TRIP)  # the panel is answered after the canvas
         page.locator("#hetq[aria-busy=false]").wait_for()
         shown = time.perf_counter() - start
         page.locator("aside .spinner").first.wait_for(state="detached")

@@ -135,6 +135,8 @@ def _compiled(
         nonlocal verdicts
         log.rejections += getattr(partitioner, "rejections", ())
         verdicts = read_verdicts(graph, model, region.units, backend, log, preserved, repairs)
+        if region.adapter.rewrites:
+            verdicts = masks.excused(verdicts, model)
         if job.samples is None or not verdicts.settled(region):
             raise Decided
 

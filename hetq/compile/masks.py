@@ -12,6 +12,7 @@ from hetq.ir.float_model import FloatModel, foldable
 from hetq.ir.interpret import Interpreter
 from hetq.ir.program import Program, Ref, Step
 from hetq.ir.tensors import Contents
+from hetq.partition.answers import Verdicts
 
 WHAT = "its mask hides nothing, so it was left out"
 AGAIN = "an earlier op makes the same mask, so it is made once"
@@ -45,7 +46,8 @@ def built_in(
 ) -> tuple[Program, dict[str, str]]:
     """With what each of the user's ops became."""
     attends = [step for step in region.steps if step.base == _ATTENTION]
-    wanted = {*region.inputs, *(name for step in attends for name in step.reads)}
+    readers = (step for step in region.steps if step.name not in model.constant_masks)
+    wanted = {*region.inputs, *(name for step in readers for name in step.reads)}
     if not (names := sorted(wanted & model.constant_masks)):
         return region, {}
     making = replace(model.program.returning(map(Ref, names)), inputs={})
@@ -57,8 +59,7 @@ def built_in(
     }
 
     def held(ref: Ref) -> object:
-        crosses = ref in masks and ref.name in region.inputs
-        return contents.add(masks[ref].contiguous().clone(), ref.name) if crosses else ref
+        return contents.add(masks[ref].contiguous().clone(), ref.name) if ref in masks else ref
 
     def changed(step: Step) -> Step:
         return step.mapped(Ref, lambda ref: None if ref == idle.get(step.name) else held(ref))
@@ -71,3 +72,13 @@ def built_in(
     became = {step.origin or "": constants.WHAT for step in gone}
     became |= {region.by_name[name].origin or "": WHAT for name in idle}
     return replace(new, steps=tuple(kept.values())), became
+
+
+def excused(verdicts: Verdicts, model: FloatModel) -> Verdicts:
+    """A region gives a constant mask by a copy that no backend takes. The linker drops that."""
+    made = {model.units[name] for name in model.constant_masks}
+    rejected, partly = (
+        {unit: why for unit, why in each.items() if unit not in made}
+        for each in (verdicts.rejected, verdicts.partly)
+    )
+    return replace(verdicts, rejected=rejected, partly=partly)

@@ -29,6 +29,8 @@ BATCH_NORMS = frozenset({"batch_norm", "_native_batch_norm_legit_no_training"})
 NORMS = frozenset(
     {"layer_norm", "native_layer_norm", "rms_norm", "group_norm", "native_group_norm"}
 )
+GELU_IS_ZERO = -3.5
+"""Under this input, to within a thousandth."""
 CLAMPS = frozenset({"relu", "relu6", "hardtanh"})
 
 RESHAPES = frozenset(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import Net, kinds, on_runtime, sqnr
+from support import Net, kinds, on_runtime, plan, sqnr
 from torch import nn
 
 import hetq
@@ -157,3 +157,12 @@ def test_a_written_out_rms_norm_with_outliers_stays_in_float():
     for (x,) in data:
         x[0, 0] = 500
     assert measured(net, verified(net, data, target("int8")), data) > 25
+
+
+def test_what_a_gelu_would_turn_to_zero_is_not_shown_as_an_error():
+    net = Net(lambda m, x: m.b(nn.functional.gelu(m.a(x))), a=nn.Linear(16, 32), b=nn.Linear(32, 4))
+    net.a.bias.data[:8] = -40
+    data = [(torch.randn(4, 16),) for _ in range(6)]
+    with hetq.open((net, data[0]), data, plan()) as project:
+        assert any("GELU" in change for change in project.verify().nodes["linear"].changes)
+        assert project.node_errors()["linear"].added_db > 30

@@ -51,6 +51,8 @@ def test_sections_give_the_program_of_the_whole_region(mask, monkeypatch):
         result = project.verify()
         assert len(counting.lowered) == 8
         assert result.boundaries == ()
+        left = {node.op for node in result.nodes.values() if node.fell_back}
+        assert mask == "given" or left == {"aten.layer_norm.default"}
         monkeypatch.setattr(Xnnpack, "never_takes", frozenset())
         whole = project.verify()
         assert len(counting.lowered) == 9

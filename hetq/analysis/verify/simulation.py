@@ -1,5 +1,6 @@
 """Where accuracy is lost: the quantized graph beside the float model, op by op, in torch."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify.tally import Evaluation
+from hetq.calibrate.outputs import chunks
 from hetq.calibrate.samples import Samples
 from hetq.calibrate.statistics import HUGE
 from hetq.compile.engine import Engine
@@ -22,6 +24,7 @@ from hetq.run.sqnr import Power
 
 _SAMPLES = 4
 _BINS = 96
+_Key = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class _Pair:
     ops: tuple[str, ...]
     rounding: Step | None
     """The quantize step that follows."""
+    least: float
+    """All lower values are the same to the ops that read it, so losing them is no error."""
 
 
 def _pairs(float_program: Program, quantized: Program) -> dict[str, _Pair]:
@@ -51,9 +56,11 @@ def _pairs(float_program: Program, quantized: Program) -> dict[str, _Pair]:
             )
             if chain[-1].value == step.value:
                 static = rounding if rounding and rounding.op.endswith(".default") else None
-                pairs[step.name] = _Pair(
-                    chain[-1].name, tuple(s.origin or "" for s in chain), static
-                )
+                readers = {user.base for user in float_program.users[chain[-1].name]}
+                unseen = readers == {"gelu"} and chain[-1].name not in float_program.returned
+                origins = tuple(s.origin or "" for s in chain)
+                least = ops.GELU_IS_ZERO if unseen else -math.inf
+                pairs[step.name] = _Pair(chain[-1].name, origins, static, least)
     return pairs
 
 
@@ -67,20 +74,34 @@ def _rounded(value: torch.Tensor, rounding: Step | None) -> torch.Tensor:
 def simulate(
     engine: Engine, now: PlacedModel, data: Evaluation, work: Work, node: str | None = None
 ) -> Any:
-    job = Simulate(link(engine, now.partition.parts, now.ends, "quantized"), data.samples, node)
-    return engine.jobs.run([job], work, "verifying")[0]
+    """Each op's error, or with `node` that op's float and quantized histograms."""
+    linked, model = link(engine, now.partition.parts, now.ends, "quantized"), engine.model
+    most = 2 if model.language and not model.methods else _SAMPLES
+    calls = range(min(data.samples.count, most))
+    shares = chunks(model, calls, len(calls) if node else -(-len(calls) // 2))
+    jobs = [Simulate(linked, data.samples, some, node) for some in shares]
+    found = engine.jobs.run(jobs, work, "verifying")
+    if node:
+        return found[0]
+
+    def db(group: _Key, alone: bool) -> float:
+        return sum((powers.get((group, alone), Power()) for powers in found), Power()).db
+
+    groups = dict.fromkeys(group for powers in found for group, _ in powers)
+    return {name: NodeError(db(g, True), db(g, False)) for g in groups for name in g}
 
 
 @dataclass(frozen=True)
 class Simulate(Job):
-    """Gives each op's error, or with `node` that op's float and quantized histograms."""
+    """Gives the powers of each op, alone and not, or with `node` that op's histograms."""
 
     cached = True
     linked: Linked
     samples: Samples
+    positions: tuple[int, ...]
     node: str | None = None
 
-    def __call__(self) -> dict[str, NodeError] | tuple[Histogram, Histogram] | None:
+    def __call__(self) -> dict[tuple[_Key, bool], Power] | tuple[Histogram, Histogram] | None:
         model, contents = self.linked.stored.model, self.linked.contents()
         pairs = _pairs(model.program, self.linked.program)
         pairs = {name: pair for name, pair in pairs.items() if self.node in (None, *pair.ops)}
@@ -105,7 +126,8 @@ class Simulate(Job):
                 if (pair := pairs.get(step.name)) is None:
                     return value
                 exact, rounded = floats[pair.tensor], _rounded(value, pair.rounding)
-                powers[pair.ops, inner._reset] += Power.between(exact, rounded)
+                both = (each.clamp(min=pair.least) for each in (exact, rounded))
+                powers[pair.ops, inner._reset] += Power.between(*both)
                 if self.node:
                     seen.append(torch.stack([exact.flatten(), rounded.flatten()]).float())
                 return exact if inner._reset else value
@@ -115,21 +137,12 @@ class Simulate(Job):
             Calls(model, self.linked.program, Beside(r))
             for r in (False, True)[: 1 if self.node else 2]
         ]
-        for position in range(
-            min(self.samples.count, 2 if model.language and not model.methods else _SAMPLES)
-        ):
+        for position in self.positions:
             for run in runs:
                 run(self.samples[position])
         if self.node:
             return _histograms(torch.cat(seen, dim=1)) if seen else None
-        return {
-            name: NodeError(powers[pair.ops, True].db, powers[pair.ops, False].db)
-            for pair in pairs.values()
-            for name in pair.ops
-        }
-
-
-_Key = tuple[str, ...]
+        return dict(powers)
 
 
 def _histograms(values: torch.Tensor) -> tuple[Histogram, Histogram] | None:

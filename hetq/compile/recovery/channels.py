@@ -35,7 +35,6 @@ _STRENGTH = 0.75
 """At 1 the loud channels would come down all the way, and leave no room for unseen data."""
 _WORTH_IT = 1.5
 """How many times finer the grid must get, to pay for a pass over the tensor."""
-_GELU_IS_ZERO = -3.5
 _MUL = torch.ops.aten.mul.Tensor
 
 
@@ -110,8 +109,8 @@ class Equalizer:
             return
         readers = list(observer.users)
         gelu = all(reader.target == torch.ops.aten.gelu.default for reader in readers)
-        if gelu and ends.min() < _GELU_IS_ZERO:
-            pin_range(self._held(observer), ends := ends.clamp(min=_GELU_IS_ZERO))
+        if gelu and ends.min() < ops.GELU_IS_ZERO:
+            pin_range(self._held(observer), ends := ends.clamp(min=ops.GELU_IS_ZERO))
             yield CLIPPED, step.origin or ""
         if not all(map(_is_float, readers)) or (loud := _loudness(ends)) is None:
             return

@@ -244,7 +244,7 @@ class Tab:
     def errors(self) -> Mapping[str, NodeError] | None:
         if self.now.seen:
             return None
-        return self.studio.ask(self.now, ERRORS, lambda project: project.node_errors())
+        return self.studio.ask(self.now, ERRORS, lambda p: p.node_errors(), Step.CHECKED)
 
     @property
     def current_trace(self) -> Trace | None:
