@@ -41,7 +41,7 @@ T = TypeVar("T")
 
 DEMO = "demo:digits"
 _HEAD_START = 0.12
-"""Seconds that each step waits, so that the one before is painted before the two compete."""
+"""Seconds that lowering waits, so that the prediction is painted before the two compete."""
 _BURST = 0.2
 _PAUSE = 1.0
 """Seconds before work that nobody waits for. The next edit often comes sooner."""
@@ -291,8 +291,8 @@ class Studio:
                 Step.LINKED: project.link,
                 Step.CHECKED: project.verify,
             }
+            time.sleep(_HEAD_START)
             for step, work in steps.items():
-                time.sleep(_HEAD_START)
                 if self.now.revision != revision:
                     return
                 if step is Step.LOWERED:
