@@ -32,8 +32,7 @@ _SERVE = (
     "import os; os.chdir({model!r}); from hetq.cli import main; sys.argv[1:] = "
     "'ui model.pt2 --data data.pt --plan plan.json --no-browser --port {port}'.split(); main()"
 )
-_ROUND_TRIP = """(root) => root.dispatchEvent(
-    new CustomEvent("run", { detail: { do: "hover", target: null } }))"""
+_FIRST_WORDS = "document.querySelector('aside').innerText.slice(0, 20)"
 _TIME_EDIT = """(root, text) => new Promise((done) => {
     const { dataset } = document.querySelector("canvas.graph");
     const [before, start] = [dataset.hetqRevision, performance.now()];
@@ -82,13 +81,13 @@ def in_the_app(name: str, page: Page, process: psutil.Process) -> dict[str, floa
 def first_displays(page: Page) -> str:
     cells = []
     for title in list(PANELS)[1:]:
-        start = time.perf_counter()
+        before, start = page.evaluate(_FIRST_WORDS), time.perf_counter()
         page.locator("nav").get_by_role("button", name=title).click()
-        page.locator("#hetq[aria-busy=false]").wait_for()
-        page.locator("#hetq").evaluate(_ROUND_TRIP)  # the panel is answered after the canvas
-        page.locator("#hetq[aria-busy=false]").wait_for()
+        while page.evaluate(_FIRST_WORDS) == before:
+            time.sleep(0.01)
         shown = time.perf_counter() - start
-        page.locator("aside .spinner").first.wait_for(state="detached")
+        while page.locator("aside .spinner").count():
+            time.sleep(0.05)
         cells.append(f"{title} {shown:.2f} s, whole after {time.perf_counter() - start:.2f} s")
     return "; ".join(cells)
 
