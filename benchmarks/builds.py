@@ -19,6 +19,7 @@ from statistics import median
 import models
 import torch
 from live import BLOCKS, PLAN
+from torch.utils._pytree import tree_leaves
 
 _STOCK = """
 import sys, torch
@@ -31,6 +32,17 @@ open("stock.pte", "wb").write(pte)
 _BUILD = "-m hetq build model.pt2 --plan plan.json --data data.pt -o hetq.pte"
 
 
+class Plain(torch.nn.Module):
+    """Returns a tuple, as a .pt2 that returns a class of transformers needs that to load."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(tree_leaves(self.module(*inputs)))
+
+
 def row(name: str, folder: Path, repeats: int) -> str:
     def seconds(arguments: str, cache: str) -> float:
         start, env = time.perf_counter(), os.environ | {"HETQ_CACHE_DIR": cache}
@@ -38,7 +50,8 @@ def row(name: str, folder: Path, repeats: int) -> str:
         subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True)
         return time.perf_counter() - start
 
-    torch.export.save(torch.export.export(*getattr(models, name)()), folder / "model.pt2")
+    module, example = getattr(models, name)()
+    torch.export.save(torch.export.export(Plain(module), example), folder / "model.pt2")
     samples = [tuple(t.contiguous().clone() for t in one) for one in models.samples(name, 16)]
     torch.save(samples, folder / "data.pt")
     (folder / "plan.json").write_text(json.dumps(PLAN))
