@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import gc
 import json
 import os
 import signal
@@ -370,5 +368,3 @@ def main() -> None:
     except HetqError as error:
         show.error(str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)
-    finally:
-        atexit.register(gc.freeze)  # or Python would search all of torch for garbage as it exits
