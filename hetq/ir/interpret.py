@@ -112,7 +112,7 @@ def _dequantize_per_tensor(
     return codes.to(out_dtype or torch.float32, copy=True).sub_(zero).mul_(scale)
 
 
-_QUICKER = {
+_QUICKER: dict[str, Callable[..., Any]] = {
     "quantized_decomposed.dequantize_per_channel.default": _dequantize_per_channel,
     "quantized_decomposed.dequantize_per_tensor.default": _dequantize_per_tensor,
     "quantized_decomposed.quantize_per_tensor.default": _quantize_per_tensor,

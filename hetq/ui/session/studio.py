@@ -298,13 +298,9 @@ class Studio:
                 if step is Step.LOWERED:
                     project.probe(self._verdicts_landed)
                 self._land(revision, step, work(lambda progress: self._report(revision, progress)))
-            first = self.now.result
-            if (
-                self.now.revision == revision
-                and first
-                and first.accuracy
-                and first.accuracy.partial
-            ):
+            now = self.now
+            accuracy = now.result.accuracy if now.result and now.revision == revision else None
+            if accuracy and accuracy.partial:
                 self._start(MORE_SAMPLES, self._run_other_samples)
 
         self._start(BUILD, build)
