@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,6 +27,9 @@ from hetq.run.command import Command
 if TYPE_CHECKING:
     from hetq.project import Project
     from hetq.results.result import Progress, Result
+
+    Opened = tuple[Project, Callable[[Progress], None]]
+    """With a progress bar."""
 
 app = typer.Typer(
     help="Place one model on several ExecuTorch backends, each with its own quantizer. "
@@ -141,15 +144,16 @@ def build(
     from hetq.cli.earlier import EarlierBuild
 
     model = with_context(model, context)
-    given, weights = (data, eval_data, metric), load_plan(plan).external_weights
-    writes = [output, report, output.with_suffix(".ptd") if weights and output.name else None]
-    loaded = _checked(model, plan, given, writes, backend_files, run_with)
+    given, loaded = (data, eval_data, metric), load_plan(plan)
+    weights = output.with_suffix(".ptd") if loaded.external_weights and output.name else None
+    reads = [plan, *(backend_files or ())]
+    opening = opened(model, loaded, given, [output, report, weights], reads, run_with)
     runs_code = metric is not None or run_with is not None
     earlier = None if runs_code else EarlierBuild(model, loaded, given[:2], all_samples)
     if earlier and (result := earlier.result()):
         write_program(output, result.pte, result.ptd)
     else:
-        with opened(model, loaded, given, writes, backend_files, run_with) as (project, progress):
+        with opening as (project, progress):
             result = project.build(output, progress, all_samples=all_samples)
         if earlier:
             earlier.keep(result)
@@ -294,15 +298,15 @@ def _target(text: str) -> Target:
     return target
 
 
-def _checked(
+def opened(
     model: str,
     plan: Plan | Path,
     given: Given,
     writes: Sequence[Path | None],
     reads: Any = (),
     run_with: str | None = None,
-) -> Plan:
-    """The plan, if it is sound and no output would destroy an input that is named."""
+) -> AbstractContextManager[Opened]:
+    """Refuses at once an output that would destroy a named input. Entering it opens the project."""
     registry.adapters(loaded := load_plan(plan))
     data, eval_data, metric = given
     named = [each for each in (plan, *(reads or ())) if isinstance(each, Path)]
@@ -313,22 +317,16 @@ def _checked(
     if run_with is not None:
         named += map(Path, filter(os.path.isfile, Command.parse(run_with).words))
     check_outputs(writes, named)
-    return loaded
+    return _opening(model, loaded, given, writes, run_with)
 
 
 @contextmanager
-def opened(
-    model: str,
-    plan: Plan | Path,
-    given: Given,
-    writes: Sequence[Path | None],
-    reads: Any = (),
-    run_with: str | None = None,
-) -> Iterator[tuple[Project, Callable[[Progress], None]]]:
-    """The project and a progress bar, once it is sure that no output would destroy an input."""
+def _opening(
+    model: str, loaded: Plan, given: Given, writes: Sequence[Path | None], run_with: str | None
+) -> Iterator[Opened]:
     from hetq.jobs.pool import warm_up
 
-    loaded, (data, eval_data, metric) = _checked(model, plan, given, writes, reads, run_with), given
+    data, eval_data, metric = given
     # The workers import their stack while this process imports its own.
     warm_up()
     import hetq

@@ -16,7 +16,7 @@ from hetq.ir.float_model import FloatModel
 from hetq.ir.program import Program, Ref, Step
 from hetq.ir.stored import StoredModel
 from hetq.jobs.job import Job
-from hetq.link.splice import splice
+from hetq.link.splice import ON_MASKS, splice
 from hetq.partition.answers import Handoff
 from hetq.partition.settle import Part
 from hetq.trees import map_leaves
@@ -88,6 +88,7 @@ def script(built: Built, stem: str) -> dict[str, bytes]:
         archive=(archive := f"{stem}.regions.zip"),
         targets={part.target: one.target for part, one in pairs},
         copied=bool(copied),
+        on_masks=sorted(ON_MASKS),
         libraries=engine.stored.libraries,
     )
     return {f"{stem}.py": text.encode(), archive: zipped(data)}

@@ -11,7 +11,7 @@ from hetq.ir.float_model import FloatModel
 from hetq.ir.program import Program, Ref, Spec, Step
 from hetq.trees import map_leaves
 
-_ON_MASKS = frozenset({"logical_not", "any", "_to_copy", "_to_dim_order_copy"})
+ON_MASKS = frozenset({"logical_not", "any", "_to_copy", "_to_dim_order_copy"})
 """What each section does to an attention mask. The program does it once."""
 
 
@@ -61,7 +61,7 @@ def splice(
         for step in program.steps:
             new = replace(step.mapped(Ref, local.__getitem__), name=step_name(number, step.name))
             name = new.name
-            on_mask = new.base in _ON_MASKS and new.reads
+            on_mask = new.base in ON_MASKS and new.reads
             if on_mask and getattr(values.get(new.reads[0]), "dtype", None) == torch.bool:
                 name = done.setdefault(repr((new.op, new.args, new.kwargs)), name)
             local[Ref(step.name)] = Ref(name)
