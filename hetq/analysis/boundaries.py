@@ -121,6 +121,8 @@ def _activations(part: Part, *names: str) -> str | None:
     adapter, floats = part.region.adapter, {*part.region.spared, *part.answer.verdicts.rejected}
     if floats.intersection(names):
         return None
+    if set(part.region.widened).intersection(names):
+        return adapter.wide_type
     return adapter.kind.activations.get(adapter.scheme)
 
 

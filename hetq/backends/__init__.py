@@ -3,7 +3,12 @@
 from hetq.backends.contract.backend import Backend
 from hetq.backends.contract.compiled import DelegateCode, Log
 from hetq.backends.contract.kernels import KernelBackend
-from hetq.backends.contract.options import BackendOptions, ObserverOptions, StaticOptions
+from hetq.backends.contract.options import (
+    BackendOptions,
+    ObserverOptions,
+    StaticOptions,
+    WideningOptions,
+)
 from hetq.backends.contract.recipe import Call
 from hetq.backends.contract.scheme import Scheme, integer_scheme
 
@@ -17,5 +22,6 @@ __all__ = [
     "ObserverOptions",
     "Scheme",
     "StaticOptions",
+    "WideningOptions",
     "integer_scheme",
 ]

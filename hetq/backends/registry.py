@@ -90,6 +90,8 @@ class Adapter:
     rewrites: bool = True
     """Whether hetq may give it an op in another form."""
     guarded: bool = True
+    widens: bool = False
+    """Whether an op that 8 bits would wreck gets 16, and stays."""
 
     @property
     def kind(self) -> type[Backend]:
@@ -99,6 +101,12 @@ class Adapter:
     def numerics(self) -> Scheme:
         """What its scheme does, with its options."""
         return self.create().numerics
+
+    @property
+    def wide_type(self) -> str | None:
+        """What holds its backend's 16-bit activations."""
+        schemes = map(self.kind.scheme_named, self.kind.schemes)
+        return next((scheme.static_type for scheme in schemes if scheme.is_wide), None)
 
     def create(self) -> Backend:
         return self.kind(self.kind.Options.model_validate_json(self.options), self.scheme)
@@ -200,7 +208,8 @@ def adapter(target: Target, rewrites: bool = True) -> Adapter:
         raise InputError(f"option {key} is {first['input']!r}. {problem}.") from None
     named = (xxhash.xxh3_64_hexdigest(f.read_bytes()) for f in deploying(kind).files(options))
     own, guarded = "".join([_version(source), *named]), getattr(options, "guards", True)
-    return Adapter(source, own, options.model_dump_json(), scheme, rewrites, guarded)
+    widens = getattr(options, "widen", False) and kind.scheme_named(scheme).is_narrow
+    return Adapter(source, own, options.model_dump_json(), scheme, rewrites, guarded, widens)
 
 
 def widened(target: Target) -> Target | None:

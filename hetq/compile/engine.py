@@ -221,7 +221,7 @@ class Engine:
                 on_done()
 
         for adapter, units in wanted.items():
-            for shape, region in probes.wanted(adapter, units, self.guards.on(adapter)).items():
+            for shape, region in probes.wanted(adapter, units, self.guards).items():
                 job = Lower(self.stored, region, None, background=work is None)
                 flights.append(
                     self.jobs.start(job, ALWAYS, "probing", partial(landed, adapter, shape))
@@ -294,7 +294,7 @@ class Engine:
         failures = {region.units: failed.failure}
 
         def fail(runs: Sequence[tuple[str, ...]]) -> list[bool]:
-            trials = [self.trial(region, run) for run in runs]
+            trials = [region.cut_to(run) for run in runs]
             answers = self.lower(trials, work, "narrowing")
             failures.update({t.units: why for t in trials if (why := answers[t].failure)})
             return [run in failures for run in runs]
@@ -325,7 +325,7 @@ class Engine:
             return False
         with self._lock:
             latest = {
-                region.adapter: self.trial(region, why.culprits)
+                region.adapter: region.cut_to(why.culprits)
                 for region, answer in self._answers.items()
                 if (why := answer.failure) and why.culprits and why.cause in _MENDABLE
             }
@@ -334,11 +334,6 @@ class Engine:
             with self._lock:
                 self._answers = {r: one for r, one in self._answers.items() if not one.failure}
         return mended
-
-    @staticmethod
-    def trial(region: Region, units: tuple[str, ...]) -> Region:
-        """Some of a region's units, to be compiled whatever the partitioner rejects."""
-        return Region(region.adapter, units, tuple(u for u in region.spared if u in units), True)
 
     def _known(self, region: Region, disk: bool, failures: bool = False) -> Answer | None:
         """Without `failures`, one that has not been narrowed down yet is not an answer."""

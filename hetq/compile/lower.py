@@ -13,6 +13,7 @@ from hetq.backends import Backend, DelegateCode, KernelBackend, Log
 from hetq.backends.blame import BackendRaised, OwnFault, backends_turn, described, own_turn
 from hetq.calibrate import observers
 from hetq.calibrate.replay import replayed
+from hetq.calibrate.statistics import Stats
 from hetq.compile import masks, repeats
 from hetq.compile.affine import with_kernels
 from hetq.compile.job import Lower
@@ -184,7 +185,9 @@ def prepare_region(
     def quantized_part(part: Program) -> tuple[Program, dict[str, str]]:
         formed = part
         if adapter.rewrites:
-            formed, became = for_quantizer(part, contents, adapter, sample_of(part))
+            formed, became = for_quantizer(
+                part, contents, adapter, sample_of(part), _wide(job, part)
+            )
             early.update(became)
         return _quantized(job, part, formed, contents, backend, recoveries)
 
@@ -198,6 +201,18 @@ def prepare_region(
     return program, repairs, early | rewrites | tables, recoveries
 
 
+def _wide(job: Lower, part: Program) -> dict[str, Stats]:
+    region, units = job.region, job.stored.model.units
+    wide = {*(region.units if region.adapter.numerics.is_wide else region.widened)} - {
+        *region.spared
+    }
+    return {
+        step.name: job.stats[step.reads[0]]
+        for step in part.steps
+        if units[step.name] in wide and step.reads and step.reads[0] in job.stats
+    }
+
+
 def _quantized(
     job: Lower,
     source: Program,
@@ -208,14 +223,14 @@ def _quantized(
 ) -> tuple[Program, dict[str, str]]:
     """`formed` is `source` as it was rewritten. Adds to `recoveries`."""
     model = job.stored.model
-    spared = {step.origin or "" for unit in job.region.spared for step in model.steps[unit]}
+    hazards = Hazards.of(job.region, model, job.stats)
     if job.samples is None:
-        return quantize(formed, contents, backend, spared, Hazards(), observers.calibrate_blindly)
+        return quantize(formed, contents, backend, hazards, observers.calibrate_blindly)
     samples, stats = job.samples, job.stats
     if backend.recoveries.get("equalize") and backend.takes_float and job.uneven:
-        sums = [op for op in channels.float_sums(model.program, source) if op not in spared]
+        sums = [op for op in channels.float_sums(model.program, source) if op not in hazards.spared]
         recoveries |= {op: [channels.SUMS] for op in sums}
-        spared.update(sums)
+        hazards = replace(hazards, spared={*hazards.spared, *sums})
 
     def inputs() -> Iterator[list[Any]]:
         return replayed(job.stored, samples, list(source.inputs))
@@ -232,7 +247,7 @@ def _quantized(
             for op in rounding.compensate(prepared, source, contents, rows):
                 recoveries.setdefault(op, []).append(rounding.WHAT)
 
-    return quantize(formed, contents, backend, spared, Hazards.of(source, stats), calibrate)
+    return quantize(formed, contents, backend, hazards, calibrate)
 
 
 def _capture_edge(

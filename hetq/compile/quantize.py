@@ -18,11 +18,13 @@ from hetq.calibrate.observers import varying_nodes
 from hetq.calibrate.statistics import Stats
 from hetq.ir import ops
 from hetq.ir.capture import Capture
+from hetq.ir.float_model import FloatModel
 from hetq.ir.materialize import Materializer
 from hetq.ir.origin import origin_of, origins
 from hetq.ir.program import Program, Step, Weight
 from hetq.ir.tensors import Contents
 from hetq.jobs.worker import checkpoint
+from hetq.partition.answers import Region
 
 aten = torch.ops.aten
 
@@ -35,24 +37,34 @@ class Hazards:
     """Averages whose outputs are too small for their inputs' scale."""
     swamped: Collection[str] = ()
     """Linear layers whose outputs have a few huge values."""
+    spared: Collection[str] = ()
+    """Those that stay in float."""
+    widened: Collection[str] = ()
+    """Those that get 16 bits."""
 
     @staticmethod
-    def of(region: Program, stats: Mapping[str, Stats]) -> "Hazards":
-        return Hazards(narrow_averages(region, stats), swamped_linears(region, stats))
+    def of(region: Region, model: FloatModel, stats: Mapping[str, Stats]) -> "Hazards":
+        def held(units: Collection[str]) -> set[str]:
+            return {step.origin or "" for unit in units for step in model.steps[unit]}
+
+        own = model.region(region.units)
+        wide = held(region.widened)
+        narrow = narrow_averages(own, stats) - wide
+        return Hazards(narrow, swamped_linears(own, stats), held(region.spared), wide)
 
 
 class RegionQuantizer(Quantizer):
     """A backend's quantizer, with the target's options, but for the ops that must stay in float."""
 
-    def __init__(
-        self, backend: Backend, inner: Quantizer, spared: Collection[str], hazards: Hazards
-    ) -> None:
+    def __init__(self, backend: Backend, inner: Quantizer, hazards: Hazards) -> None:
         self._backend = backend
         self._inner = inner
-        self._spared = spared
         self._hazards = hazards
         self.repairs: dict[str, str] = {}
         self._top: fx.GraphModule | None = None
+        self._origins: Mapping[fx.Node, str | None] = {}
+        if hazards.widened:
+            backend.widen(inner, lambda node: self._origins.get(node) in hazards.widened)
 
     def rewrite(self, module: fx.GraphModule) -> dict[str, str]:
         """To be called before batch norms are folded. Returns what was done, by op."""
@@ -71,16 +83,17 @@ class RegionQuantizer(Quantizer):
 
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
         if model is self._top:
+            marked = self._origins = origins(model.graph)
             self._inner.annotate(model)
             with own_turn():
-                marked = self._spare(model.graph)
+                self._spare(model.graph)
             respecify(model.graph, self._backend.adjust)
-            swamped = {*self._hazards.swamped}.intersection(self._spared)
+            swamped = {*self._hazards.swamped}.intersection(self._hazards.spared)
             self._quantize_at_run_time(model, {n: o for n, o in marked.items() if o in swamped})
         return model
 
-    def _spare(self, graph: fx.Graph) -> dict[fx.Node, str | None]:
-        """Takes the annotations off the ops that stay in float. Returns each node's origin."""
+    def _spare(self, graph: fx.Graph) -> None:
+        """Takes the annotations off the ops that stay in float."""
         marked = origins(graph)
         for node, origin in marked.items():
             spec = getattr(node.meta.get(Q_ANNOTATION_KEY), "output_qspec", None)
@@ -91,9 +104,8 @@ class RegionQuantizer(Quantizer):
                     "it is kept in float: its quantizer would reuse its input's scale, "
                     "which is far too coarse for an average"
                 )
-        spared = {*self._spared, *self.repairs}
+        spared = {*self._hazards.spared, *self.repairs}
         _unannotate(graph, {node for node, origin in marked.items() if origin in spared})
-        return marked
 
     def _quantize_at_run_time(self, model: fx.GraphModule, ops: Mapping[fx.Node, Any]) -> None:
         """So these ops keep their integer weights and kernels, while their outputs are float."""
@@ -156,7 +168,6 @@ def quantize(
     region: Program,
     contents: Contents,
     backend: Backend,
-    spared: Collection[str],
     hazards: Hazards,
     calibrate: Callable[[fx.GraphModule], None],
 ) -> tuple[Program, dict[str, str]]:
@@ -167,11 +178,13 @@ def quantize(
         return region, {}
     materializer = Materializer(region, contents)
     module = materializer.module()
-    sparing = RegionQuantizer(backend, quantizer, spared, hazards)
+    sparing = RegionQuantizer(backend, quantizer, hazards)
     with backends_turn(), materializer.for_every_size():
         rewrites = sparing.rewrite(module)
         prepared = prepare_pt2e(module, sparing)
-        bodies = prepare_bodies(prepared, quantizer, spared) if backend.quantizes_bodies else []
+        bodies = (
+            prepare_bodies(prepared, quantizer, hazards.spared) if backend.quantizes_bodies else []
+        )
     checkpoint()
     calibrate(prepared)
     checkpoint()

@@ -50,8 +50,8 @@ class Shape:
 
         steps = [(s.op, names[s.origin or ""], s.args, s.kwargs, s.custom) for s in quantized.steps]
         key = key_of(
-            replace(region, units=(), spared=(), handoff=type(region.handoff)()),
-            [(unit in region.spared, repairs.get(unit)) for unit in region.units],
+            replace(region.renamed(lambda unit: str(names[unit])), handoff=type(region.handoff)()),
+            [repairs.get(unit) for unit in region.units],
             map_leaves((steps, quantized.outputs), (Ref, Weight), anonymous),
             [(names[name], value) for name, value in quantized.inputs.items()],
             quantized.symbols,

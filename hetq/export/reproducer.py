@@ -7,7 +7,7 @@ import subprocess
 import sys
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -175,5 +175,5 @@ def _failure(engine: Engine, now: PlacedModel, finding: Finding) -> Region:
         if why.culprits and finding.kind not in _FOUND_BY_RUNNING and finding.detail == why.detail:
             target = registry.fitted(now.plan).targets.get(move.target) or registry.PORTABLE_TARGET
             adapter = registry.adapter(target, now.plan.rewrites)
-            return engine.trial(Region(adapter, (), tuple(engine.guards.on(adapter))), why.culprits)
-    return engine.trial(now.part_of[first].region, finding.nodes)
+            return replace(Region.guarded(adapter, why.culprits, engine.guards), keeps_rejects=True)
+    return now.part_of[first].region.cut_to(finding.nodes)

@@ -1,7 +1,7 @@
 """Which tensors pass between regions as integers, and on which grid."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from hetq.compile.ports import given_as, same_grid, taken_as
@@ -27,6 +27,8 @@ def plan_handoffs(
     for part, region in zip(parts, lowered, strict=True):
         if not part.region.adapter.create().passes_integers:
             refused = {*refused, *region.quantized.inputs, *region.gives}
+        elif part.region.widened:
+            refused = {*refused, *_held_in_int32(region)}
 
     def mode(tensor: str) -> str:
         if tensor in plan.feedback and tensor in model.inputs:
@@ -68,6 +70,14 @@ def plan_handoffs(
         ],
         ends,
     )
+
+
+def _held_in_int32(region: Lowered) -> Iterator[str]:
+    """The ends with 16-bit values that the program would hold in another type than the NPU."""
+    program = region.quantized
+    ends = [(tensor, taken_as(program, tensor)) for tensor in program.inputs]
+    ends += [(tensor, given_as(program, place)) for place, tensor in enumerate(region.gives)]
+    return (tensor for tensor, grid in ends if grid and grid.dtype == "int32")
 
 
 def _ends(

@@ -1,10 +1,11 @@
 """What goes to the lowering of one region, and what comes back."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from hetq.backends.registry import Adapter
+from hetq.calibrate.guards import Guards
 from hetq.graph.model import QParams
 from hetq.ir.program import Program
 from hetq.jobs.blobs import Parcel
@@ -47,6 +48,28 @@ class Region:
     keeps_rejects: bool = False
     """Whether a rejected op stays where it is, on portable kernels, as in the stock flow."""
     handoff: Handoff = Handoff()
+    widened: tuple[str, ...] = ()
+    """Units whose activations have 16 bits, where the others' have 8."""
+
+    @staticmethod
+    def guarded(adapter: Adapter, units: tuple[str, ...], guards: Guards) -> "Region":
+        """With the bits that each unit needs."""
+        floats, wide = guards.on(adapter), guards.widened_on(adapter)
+        return Region(adapter, units, _among(units, floats), widened=_among(units, wide))
+
+    def cut_to(self, units: tuple[str, ...]) -> "Region":
+        """Some of its units, to be compiled whatever the partitioner rejects."""
+        spared, widened = _among(self.spared, units), _among(self.widened, units)
+        return Region(self.adapter, units, spared, True, widened=widened)
+
+    def renamed(self, name: Callable[[str], str]) -> "Region":
+        own = self.units, self.spared, self.widened
+        units, spared, widened = (tuple(map(name, some)) for some in own)
+        return replace(self, units=units, spared=spared, widened=widened)
+
+
+def _among(units: tuple[str, ...], chosen: Collection[str]) -> tuple[str, ...]:
+    return tuple(unit for unit in units if unit in chosen)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Verdicts ahead of time: each distinct block of the model is shown once to each target."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from hetq.backends.registry import Adapter
+from hetq.calibrate.guards import Guards
 from hetq.ir import ops
 from hetq.ir.float_model import FloatModel
 from hetq.ir.program import Ref, Weight
@@ -40,7 +41,7 @@ class Probes:
         self._known: dict[Adapter, dict[str, Verdicts]] = defaultdict(dict)
 
     def wanted(
-        self, adapter: Adapter, units: Sequence[str] | None, guards: Mapping[str, str]
+        self, adapter: Adapter, units: Sequence[str] | None, guards: Guards
     ) -> dict[str, Region]:
         """The probes that are still needed for these units, or for all, by block."""
         shapes = (
@@ -49,9 +50,7 @@ class Probes:
             else {self._stand_in[unit][0]: None for unit in units if unit in self._stand_in}
         )
         return {
-            shape: Region(
-                adapter, block := self._blocks[shape], tuple(u for u in block if u in guards)
-            )
+            shape: Region.guarded(adapter, self._blocks[shape], guards)
             for shape in shapes
             if shape not in self._known[adapter]
         }

@@ -4,7 +4,7 @@ Prediction and confirmation both run `settle`. They differ only in who answers f
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hetq.backends import registry
 from hetq.backends.registry import Adapter
@@ -52,6 +52,8 @@ class Partition:
     moves: Mapping[str, tuple[Departure, ...]]
     spared: Mapping[str, str]
     """Why a unit is kept in float on a target that quantizes."""
+    widened: Mapping[str, str]
+    """Why a unit has 16 bits on a target of 8."""
     stranded: tuple[str, ...]
     """The units that nothing can lower."""
 
@@ -88,12 +90,12 @@ def settle(
 
     def sections(target: str, units: tuple[str, ...]) -> Iterator[Region]:
         adapter: Adapter = adapters[target]
-        guarded = guards.on(adapter) if adapter.scheme != "none" else {}
         keeps = target in (plan.default, PORTABLE, _NOWHERE) and adapter.kind.takes_float
         never = adapter.kind.never_takes if keeps and plan.rewrites else None
         for some in split(model, units, never) if never else [units]:
-            floats = tuple(unit for unit in some if unit in guarded or unit in needless)
-            yield Region(adapter, some, floats, keeps)
+            region = Region.guarded(adapter, some, guards)
+            floats = tuple(unit for unit in some if unit in needless or unit in region.spared)
+            yield replace(region, spared=floats, keeps_rejects=keeps)
 
     for unit in model.fused.intersection(where):
         if adapters[where[unit]] != adapters[PORTABLE]:
@@ -132,4 +134,6 @@ def settle(
         for part in parts
         for unit in part.region.spared
     }
-    return Partition(parts, moves, kept, tuple(u for u, t in where.items() if t == _NOWHERE))
+    widened = {unit: guards.at_8_bits[unit] for part in parts for unit in part.region.widened}
+    stranded = tuple(unit for unit, target in where.items() if target == _NOWHERE)
+    return Partition(parts, moves, kept, widened, stranded)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hetq.backends import registry
 from hetq.compile.engine import Engine
@@ -31,11 +31,7 @@ class Lowering:
     def regions(self, twin: Units) -> list[Region]:
         """Its regions, for other units of the same structure."""
         like = dict(zip(self.units, twin, strict=True)).__getitem__
-        regions = (part.region for part in self.parts)
-        return [
-            replace(r, units=tuple(map(like, r.units)), spared=tuple(map(like, r.spared)))
-            for r in regions
-        ]
+        return [part.region.renamed(like) for part in self.parts]
 
 
 def lower_each(

@@ -157,16 +157,16 @@ def test_it_is_right(name, where):
         assert result.delegates
 
 
-def test_a_norm_of_outliers_leaves_an_8_bit_npu_and_is_offered_16_bits():
+def test_a_norm_of_outliers_leaves_an_npu_that_may_not_widen_and_is_offered_16_bits():
     x = torch.randn(8, 256).index_fill(1, torch.tensor(0), 60)
-    with opened((Net(lambda m, x: m.norm(x), norm=nn.LayerNorm(256)), (x,)), "u85") as project:
+    with opened((Net(lambda m, x: m.norm(x), norm=nn.LayerNorm(256)), (x,)), "tosa") as project:
         finding = kinds(project.lower())["kept-in-float"]
         project.edit(finding.fixes[-1].plan)
         assert finding.nodes == ("layer_norm",)
-        assert project.lower().nodes["layer_norm"].actual == "u85_16"
+        assert project.lower().nodes["layer_norm"].actual == "tosa16"
 
 
-@pytest.mark.parametrize("where", ["cpu", "u85"])
+@pytest.mark.parametrize("where", ["cpu", "tosa"])
 def test_a_residual_stream_with_one_huge_value_stays_in_float(where):
     spike = torch.zeros(16, 8)
     spike[0, 0] = 900

@@ -219,3 +219,12 @@ def test_arms_own_cast_of_the_indices_moves_no_op_off_the_npu():
     with hetq.open((net, (torch.randint(9, (1, 5)),)), "example", plan("u85")) as project:
         result = project.verify()
     assert result.ok and {node.actual for node in result.nodes.values()} == {"u85"}
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [0, 2, 1, 3], [0, 1, 2]])
+def test_only_a_lookup_that_moves_nothing_becomes_a_reshape(order):
+    rows, columns = torch.zeros(1, 1, 1, dtype=torch.long), torch.tensor([[order]])
+    net = Net(lambda m, x: x[m.rows, m.columns].float().relu(), rows=rows, columns=columns)
+    result = built(net, inputs := (torch.tensor([[5, 6, 7, 8]]),))
+    assert ("index" in kernels(result)) == (order != [0, 1, 2, 3])
+    assert torch.equal(on_runtime(result.pte)(*inputs)[0], net(*inputs))

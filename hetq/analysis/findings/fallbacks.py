@@ -91,6 +91,8 @@ def safeguards(now: PlacedModel) -> Iterator[Finding]:
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for unit, reason in now.partition.spared.items():
         groups["kept-in-float", f"it is kept in float, because {reason}"].append(unit)
+    for unit, reason in now.partition.widened.items():
+        groups["widened", f"it has 16-bit activations, because {reason}"].append(unit)
     for part in now.partition.parts:
         for name, what in part.answer.lowered.repairs.items() if part.answer.lowered else ():
             groups["fault-avoided", what].append(name)

@@ -130,7 +130,7 @@ class Verifier:
     def _fail(self, part: Part, runs: Sequence[tuple[str, ...]], calls: list[int]) -> list[bool]:
         """Whether each run of the part's units, lowered by itself, fails or is miscompiled."""
         engine, trials = self._engine, {}
-        regions = [engine.trial(part.region, run) for run in runs]
+        regions = [part.region.cut_to(run) for run in runs]
         for region, answer in engine.lower(regions, self._work, "narrowing").items():
             if one := answer.lowered:
                 trials[region] = Trial(alone(engine, region, one), self._data.samples, calls)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -24,6 +24,7 @@ class ArmBackend(Backend):
     takes_any_grid = True
     quantizes_bodies = True
     takes_moves_alone = False
+    uneven_norms = "scaled"
 
     @classmethod
     def missing(cls) -> str | None:
@@ -43,6 +44,9 @@ class ArmBackend(Backend):
         return ArmQuantizer(
             self.compile_spec().make(), self.numerics.is_wide, self.options.per_channel
         )
+
+    def widen(self, quantizer: Any, chosen: Callable[[fx.Node], bool]) -> None:
+        quantizer.widen(chosen)
 
     def partitioner(self) -> Any:
         return self.recipe().make()

@@ -6,7 +6,7 @@ from typing import Any, Final, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from hetq.backends import Call, StaticOptions
+from hetq.backends import Call, WideningOptions
 from hetq.backends.arm import SDK, ArmBackend, vela
 from hetq.backends.contract.deploying import Deploying
 
@@ -15,7 +15,7 @@ _DIRECT_DRIVE = ("--separate-io-regions", "--cop-format=COP2")
 _SECTIONS = {"system_config": "System_Config", "memory_mode": "Memory_Mode"}
 
 
-class EthosUOptions(StaticOptions):
+class EthosUOptions(WideningOptions):
     target: Literal[
         "ethos-u55-32",
         "ethos-u55-64",

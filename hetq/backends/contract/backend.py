@@ -71,7 +71,7 @@ class Backend(Installing, Placing, Quantizing, Lowering, Explaining, Running, Ex
             if (bits := scheme.weight_bits or 32) <= 8:
                 usual = "compensated" if bits <= 4 else "nearest"
                 found["rounding"] = (options.rounding or usual) == "compensated"
-            if scheme.static_type and not scheme.is_wide:
+            if scheme.is_narrow:
                 free = self.takes_float and not options.observer
                 found["equalize"] = free if options.equalize is None else options.equalize
         return found

@@ -23,7 +23,7 @@ class ObserverOptions(BackendOptions):
     equalize: bool | None = None
     """Whether loud channels are turned down at 8 bits. Left out, on a target that takes floats."""
     guards: bool = True
-    """Whether the ops that quantizing would wreck stay in float, and so leave an NPU."""
+    """Whether the ops that quantizing would wreck get more bits, or stay in float."""
 
 
 class StaticOptions(ObserverOptions):
@@ -33,3 +33,10 @@ class StaticOptions(ObserverOptions):
     """Whether to centre the grid of every activation on zero."""
     per_channel: bool = True
     """Whether weights have a scale for each output channel, or else one for the tensor."""
+
+
+class WideningOptions(StaticOptions):
+    """For a backend that mixes 8 and 16 bits in one delegate. It must define `Backend.widen`."""
+
+    widen: bool = True
+    """Whether an op that 8 bits would wreck gets 16 on this target, or else leaves it."""

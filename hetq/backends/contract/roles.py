@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -53,6 +53,9 @@ class Placing:
     """Whether a delegate can take and give quantized tensors. An instance may set its own."""
     takes_any_grid: ClassVar[bool] = False
     """Whether an input may have any scale and zero point, so that a producer's can be adopted."""
+    uneven_norms: ClassVar[Literal["float", "scaled", "native"]] = "float"
+    """What 16 bits need for a layer norm whose input has extreme outliers: that it stays in float,
+    that hetq scales each row first, or nothing, as its kernel does not round the squares."""
     never_takes: ClassVar[frozenset[str]] = frozenset()
     """Operators that it neither quantizes nor runs. A long region is cut at them."""
 
@@ -67,6 +70,10 @@ class Quantizing:
     """Whether its quantizer is to see the bodies of `cond` and `while_loop` too."""
     scales_rows: ClassVar[bool] = False
     """Whether run-time quantization gives each row of a linear layer's input its own scale."""
+
+    def widen(self, quantizer: Any, chosen: Callable[[fx.Node], bool]) -> None:
+        """Makes its 8-bit quantizer give 16-bit activations to the nodes that are `chosen`."""
+        raise NotImplementedError(f"{type(self).__name__} has `WideningOptions`, but no `widen`")
 
     def rewrite(self, module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
         """Like `repair`, but on the float graph, before the quantizer sees it."""

@@ -28,9 +28,14 @@ class Scheme:
         return None if self.dynamic else self.activations
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether static activations have 8 bits."""
+        return self.static_type in ("int8", "uint8")
+
+    @property
     def is_wide(self) -> bool:
-        """Whether static activations have more than 8 bits."""
-        return self.static_type not in (None, "int8", "uint8")
+        """Whether they have more."""
+        return self.static_type is not None and not self.is_narrow
 
 
 def integer_scheme(activations: str, weight_bits: int = 8, note: str = "") -> Scheme:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
-from hetq.backends import Backend, Scheme, StaticOptions, integer_scheme
+from hetq.backends import Backend, Scheme, WideningOptions, integer_scheme
 from hetq.backends.contract.simulated import SimulatedBackend
 from hetq.backends.qnn import libraries
 
@@ -24,7 +24,7 @@ Soc = Literal[
 _WIDTHS = {"int8": "use_8a8w", "a16w8": "use_16a8w", "a16w4": "use_16a4w"}
 
 
-class QnnOptions(StaticOptions):
+class QnnOptions(WideningOptions):
     soc: Soc = "SM8650"
     """The chip to compile for, as `adb shell getprop ro.soc.model` names it."""
 
@@ -41,18 +41,21 @@ class _Quantizing(Backend):
         "fp16": Scheme("16-bit float activations and weights", weight_bits=16),
     }
     Options = QnnOptions
+    uneven_norms = "native"
 
     def quantizer(self) -> Any:
         return self._quantizer(_WIDTHS[self.scheme]) if self.scheme in _WIDTHS else None
 
     def _quantizer(self, widths: str) -> Any:
         libraries.forbid_download()
-        from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+        from executorch.backends.qualcomm.quantizer.quantizer import QuantDtype
         from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
         from torchao.quantization.pt2e import MinMaxObserver
 
+        from hetq.backends.qnn.quantizer import MaskingQuantizer
+
         with libraries.keeping_mkldnn():
-            quantizer = QnnQuantizer(soc_model=QcomChipset[self.options.soc])
+            quantizer = MaskingQuantizer(soc_model=QcomChipset[self.options.soc])
         quantizer.set_default_quant_config(
             QuantDtype[widths],
             # Its default, a moving average, clips to little more than the first sample's range.
@@ -61,6 +64,10 @@ class _Quantizing(Backend):
             is_linear_per_channel=self.options.per_channel,
         )
         return quantizer
+
+    def widen(self, quantizer: Any, chosen: Callable[[fx.Node], bool]) -> None:
+        wide = self._quantizer(_WIDTHS["a16w8"]).default_quant_config
+        quantizer.set_submodule_qconfig_list([(chosen, wide)])
 
     def rewrite(self, module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
         from hetq.backends.qnn.repairs import convolve_batch_norms

@@ -1,7 +1,8 @@
 """Ops that must stay in float, because quantizing them would wreck the result."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -24,18 +25,39 @@ class Guards:
     always: Mapping[str, str]
     at_8_bits: Mapping[str, str]
     """Those, and the ones for which 16 bits would do."""
+    layer_norms: Collection[str] = ()
+    """Of the first, those that some backends can run in 16 bits all the same."""
 
     def on(self, adapter: Adapter) -> Mapping[str, str]:
-        if not adapter.guarded:
+        """The units that must stay in float there."""
+        if not adapter.guarded or adapter.scheme == "none":
             return {}
-        narrow = adapter.kind.activations.get(adapter.scheme) in ("int8", "uint8")
-        return self.at_8_bits if narrow else self.always
+        scheme = adapter.kind.scheme_named(adapter.scheme)
+        if scheme.is_narrow and not adapter.widens:
+            return self.at_8_bits
+        way = adapter.kind.uneven_norms
+        copes = way == "native" or (way == "scaled" and adapter.rewrites)
+        return self._but_norms if copes and scheme.static_type else self.always
+
+    def widened_on(self, adapter: Adapter) -> Mapping[str, str]:
+        """The units that get 16 bits there, among others that have 8."""
+        if not (adapter.guarded and adapter.widens):
+            return {}
+        floats = self.on(adapter)
+        return {unit: why for unit, why in self.at_8_bits.items() if unit not in floats}
+
+    @cached_property
+    def _but_norms(self) -> Mapping[str, str]:
+        return {unit: why for unit, why in self.always.items() if unit not in self.layer_norms}
 
 
 def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> Guards:
     if model.wholly_quantized:
         return Guards({}, {})
-    always, program = _always(model, contents, stats), model.program
+    others, program = _always(model, contents, stats), model.program
+    hopeless = "its input has outliers, which leave nothing of a variance in 16 bits"
+    always = _by_unit(model, {hopeless: hopeless_norms(program, stats)}) | others
+    norms = {unit for unit in always.keys() - others if model.operator(unit) == "layer_norm"}
     decisions, sums = ruined_decisions(model, stats), growing_sums(program, stats)
     joins, state = uneven_joins(program, stats), slow_state(model, stats)
     narrow = {
@@ -45,7 +67,7 @@ def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats])
         "it handles state that builds up in steps too small for 8 bits": state,
     }
     found = _by_unit(model, narrow) | dict(at_8_bits(model, stats)) | residuals(model, stats)
-    return Guards(_still_float(model, always), _still_float(model, found | always))
+    return Guards(_still_float(model, always), _still_float(model, found | always), norms)
 
 
 def _still_float(model: FloatModel, reasons: Mapping[str, str]) -> dict[str, str]:
@@ -65,9 +87,6 @@ def _always(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -
             for step in program.steps
             for value in leaves([program.values[name] for name in (step.name, *step.reads)])
             if is_float(value) and value.dtype != torch.float32
-        ),
-        "its input has outliers, which leave nothing of a variance in 16 bits": hopeless_norms(
-            program, stats
         ),
         "it computes exact whole numbers in float": exact(program),
         "it handles a mask or sentinel value that would swamp an integer range": sentinels(

@@ -106,10 +106,10 @@ def is_global_pool(step: Step) -> bool:
 
 
 def hopeless_norms(program: Program, stats: Mapping[str, Stats]) -> Iterator[str]:
-    for step in program.steps:
-        seen = stats.get(step.reads[0]) if step.base in ops.NORMS and step.reads else None
-        if seen and seen.low < 0 and seen.spread > _HEAVY_SPREAD:
-            yield step.name
+    whole = ([step] for step in program.steps if step.base in ops.NORMS and step.reads)
+    for steps in (*whole, *written_out_norms(program)):
+        if (seen := stats.get(steps[0].reads[0])) and seen.low < 0 and seen.spread > _HEAVY_SPREAD:
+            yield from (step.name for step in steps)
 
 
 def narrow_averages(region: Program, stats: Mapping[str, Stats]) -> set[str]:

@@ -1,10 +1,16 @@
 """Writing the steps that are to take one op's place."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hetq.ir.program import Program, Ref, Spec, Step
+import xxhash
+
+from hetq.ir.capture import Capture
+from hetq.ir.materialize import Materializer
+from hetq.ir.program import Program, Ref, Spec, Step, Weight
+from hetq.ir.tensors import Contents
+from hetq.trees import leaves
 
 
 class Form:
@@ -51,4 +57,57 @@ class Form:
         return Ref(name)
 
     def giving(self, result: Ref) -> Program:
-        return replace(self._alone, steps=tuple(self._steps), outputs=(result,))
+        program, contents = (
+            replace(self._alone, steps=tuple(self._steps), outputs=(result,)),
+            Contents(),
+        )
+        # Through a graph, which gives each new step its type.
+        typed = Capture(contents).module(Materializer(program, contents).module())
+        return replace(typed, symbols=program.symbols)
+
+
+def _operands(step: Step) -> list[Any]:
+    return [leaf for leaf in leaves((step.args, step.kwargs)) if isinstance(leaf, (Ref, Weight))]
+
+
+def alone(region: Program, step: Step) -> Program:
+    """Its inputs stand for the step's tensors and sizes, in the order of its arguments."""
+    inputs: dict[str, Any] = {}
+
+    def operand(leaf: Ref | Weight) -> Ref:
+        value = leaf.spec if isinstance(leaf, Weight) else region.values[leaf.name]
+        inputs[name := f"operand_{len(inputs)}"] = value
+        return Ref(name)
+
+    op = step.mapped((Ref, Weight), operand)
+    op = Step("op", op.op, op.args, op.kwargs, op.value, parameters=op.parameters)
+    return Program(inputs, (op,), (Ref("op"),), region.symbols)
+
+
+def pasted(region: Program, forms: Mapping[str, Program]) -> Program:
+    """With each form in place of the step of its name."""
+    if not forms:
+        return region
+    steps: dict[str, Step] = {}
+    for step in region.steps:
+        if step.name in forms:
+            _paste(step, forms[step.name], steps)
+        else:
+            steps[step.name] = step
+    return replace(region, steps=tuple(steps.values())).returning(region.outputs)
+
+
+def _paste(step: Step, recipe: Program, steps: dict[str, Step]) -> None:
+    """A part that is there already, such as a mask's bias from an earlier layer, is used again."""
+    held = dict(zip(recipe.inputs, _operands(step), strict=True))
+    for part in recipe.steps:
+        new = part.mapped(Ref, lambda ref: held[ref.name])
+        last = Ref(part.name) == recipe.outputs[0]
+        name = step.name if last else f"{part.base}_{_digest(new)}"
+        where = {"origin": step.origin, "scope": step.scope, "source": step.source}
+        steps.setdefault(name, replace(new, name=name, **where))  # type: ignore[arg-type]
+        held[part.name] = Ref(name)
+
+
+def _digest(step: Step) -> str:
+    return xxhash.xxh3_64_hexdigest(repr((step.op, step.args, step.kwargs)).encode())

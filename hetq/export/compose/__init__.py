@@ -43,9 +43,8 @@ def compose(now: PlacedModel, source: Program, stats: Mapping[str, Stats]) -> Co
         ScopedQuantizer(
             part.region.adapter,
             source,
-            region := model.region(part.region.units),
-            {step.origin or "" for unit in part.region.spared for step in model.steps[unit]},
-            Hazards.of(region, stats),
+            model.region(part.region.units),
+            Hazards.of(part.region, model, stats),
         )
         for part in parts
     ]

@@ -44,13 +44,11 @@ class ScopedQuantizer(Quantizer):
         adapter: Adapter,
         source: Program,
         region: Program,
-        spared: Collection[str],
         hazards: Hazards,
     ) -> None:
         self._adapter = adapter
         self._exported = {step.name: source.by_name[step.name].op for step in region.steps}
         self._steps = region.by_name
-        self._spared = spared
         self._hazards = hazards
         self._annotations: dict[fx.Node, QuantizationAnnotation] = {}
 
@@ -91,7 +89,7 @@ class ScopedQuantizer(Quantizer):
         backend = self._adapter.create()
         if (inner := backend.quantizer()) is None:
             return alone
-        quantizer = RegionQuantizer(backend, inner, self._spared, self._hazards)
+        quantizer = RegionQuantizer(backend, inner, self._hazards)
         qat = preparing_for_qat()
         if quantizer.rewrite(alone) and not qat:
             fold_batch_norms(alone)
