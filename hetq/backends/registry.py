@@ -103,6 +103,11 @@ class Adapter:
         return self.create().numerics
 
     @property
+    def fits_outliers(self) -> bool:
+        """Whether its 16-bit masks and norms are rewritten to fit their grids."""
+        return self.rewrites and self.kind.takes_outliers
+
+    @property
     def wide_type(self) -> str | None:
         """What holds its backend's 16-bit activations."""
         schemes = map(self.kind.scheme_named, self.kind.schemes)
@@ -208,7 +213,7 @@ def adapter(target: Target, rewrites: bool = True) -> Adapter:
         raise InputError(f"option {key} is {first['input']!r}. {problem}.") from None
     named = (xxhash.xxh3_64_hexdigest(f.read_bytes()) for f in deploying(kind).files(options))
     own, guarded = "".join([_version(source), *named]), getattr(options, "guards", True)
-    widens = getattr(options, "widen", False) and kind.scheme_named(scheme).is_narrow
+    widens = rewrites and getattr(options, "widen", False) and kind.scheme_named(scheme).is_narrow
     return Adapter(source, own, options.model_dump_json(), scheme, rewrites, guarded, widens)
 
 

@@ -11,20 +11,12 @@ from torch.export import ExportedProgram
 
 from hetq.backends import Backend, DelegateCode, KernelBackend, Log
 from hetq.backends.blame import BackendRaised, OwnFault, backends_turn, described, own_turn
-from hetq.calibrate import observers
-from hetq.calibrate.replay import replayed
-from hetq.calibrate.statistics import Stats
-from hetq.compile import masks, repeats
-from hetq.compile.affine import with_kernels
+from hetq.compile import repeats
 from hetq.compile.job import Lower
 from hetq.compile.kernels import convert
-from hetq.compile.ports import adopt_grids, integer_name, output_names, with_handoff
-from hetq.compile.prequantized import around
-from hetq.compile.quantize import Hazards, quantize
-from hetq.compile.recovery import channels, rounding
-from hetq.compile.recovery.rows import LayerRows
-from hetq.compile.rewrites import Sample, for_quantizer, rewritten
-from hetq.compile.rewrites.embedding import with_integer_tables
+from hetq.compile.ports import integer_name, output_names, with_handoff
+from hetq.compile.prepare import prepare_region
+from hetq.compile.rewrites import masks
 from hetq.compile.row_scales import as_it_runs
 from hetq.compile.verdicts import read_verdicts
 from hetq.compile.watching import Decided, lower_watched
@@ -33,7 +25,7 @@ from hetq.ir import ops
 from hetq.ir.capture import Capture
 from hetq.ir.float_model import FORWARD, FloatModel
 from hetq.ir.materialize import Materializer
-from hetq.ir.program import DELEGATE, Compiled, Kernels, Program, Ref, Step, Weight, layer_weight
+from hetq.ir.program import DELEGATE, Compiled, Kernels, Program, Ref, Step, Weight
 from hetq.ir.stored import packed
 from hetq.ir.tensors import Contents
 from hetq.jobs.worker import checkpoint
@@ -163,91 +155,6 @@ def _compiled(
     del exported  # which holds the float weights
     lowered = manager.exported_program(*manager.methods)
     return verdicts, _capture_edge(lowered, quantized, contents, backend, log, kernels, job.key)
-
-
-def prepare_region(
-    job: Lower, source: Program, contents: Contents, backend: Backend
-) -> tuple[Program, dict[str, str], dict[str, str], dict[str, list[str]]]:
-    """What the partitioner is shown, with its repairs, rewrites and recoveries."""
-    recoveries: dict[str, list[str]] = {}
-    model = job.stored.model
-    fixed = {name for name in source.by_name if model.units[name] in model.quantized}
-    adapter, early = job.region.adapter, dict[str, str]()
-    if adapter.rewrites:
-        source, early = masks.built_in(source, model, contents)
-        source, merged = masks.made_once(source)
-        early |= merged
-
-    def sample_of(part: Program) -> Sample:
-        samples = job.samples
-        return (lambda: next(replayed(job.stored, samples, list(part.inputs)))) if samples else None
-
-    def quantized_part(part: Program) -> tuple[Program, dict[str, str]]:
-        formed = part
-        if adapter.rewrites:
-            formed, became = for_quantizer(
-                part, contents, adapter, sample_of(part), _wide(job, part)
-            )
-            early.update(became)
-        return _quantized(job, part, formed, contents, backend, recoveries)
-
-    quantized, repairs = around(source, fixed, quantized_part)
-    quantized = with_kernels(quantized, model, contents, backend)
-    if not adapter.rewrites:
-        return quantized, repairs, {}, recoveries
-    program, rewrites = rewritten(quantized, contents, adapter, sample_of(source))
-    tied = {weight.key for step in job.stored.model.program.steps if (weight := layer_weight(step))}
-    program, tables = with_integer_tables(program, contents, backend, tied)
-    return program, repairs, early | rewrites | tables, recoveries
-
-
-def _wide(job: Lower, part: Program) -> dict[str, Stats]:
-    region, units = job.region, job.stored.model.units
-    wide = {*(region.units if region.adapter.numerics.is_wide else region.widened)} - {
-        *region.spared
-    }
-    return {
-        step.name: job.stats[step.reads[0]]
-        for step in part.steps
-        if units[step.name] in wide and step.reads and step.reads[0] in job.stats
-    }
-
-
-def _quantized(
-    job: Lower,
-    source: Program,
-    formed: Program,
-    contents: Contents,
-    backend: Backend,
-    recoveries: dict[str, list[str]],
-) -> tuple[Program, dict[str, str]]:
-    """`formed` is `source` as it was rewritten. Adds to `recoveries`."""
-    model = job.stored.model
-    hazards = Hazards.of(job.region, model, job.stats)
-    if job.samples is None:
-        return quantize(formed, contents, backend, hazards, observers.calibrate_blindly)
-    samples, stats = job.samples, job.stats
-    if backend.recoveries.get("equalize") and backend.takes_float and job.uneven:
-        sums = [op for op in channels.float_sums(model.program, source) if op not in hazards.spared]
-        recoveries |= {op: [channels.SUMS] for op in sums}
-        hazards = replace(hazards, spared={*hazards.spared, *sums})
-
-    def inputs() -> Iterator[list[Any]]:
-        return replayed(job.stored, samples, list(source.inputs))
-
-    def calibrate(prepared: fx.GraphModule) -> None:
-        if backend.recoveries.get("equalize"):
-            for what, op in channels.Equalizer(prepared, model.program, source, stats).run():
-                recoveries[op] = [*dict.fromkeys([*recoveries.get(op, ()), what])]
-        observers.calibrate(prepared, source, stats, inputs)
-        adopt_grids(prepared, source, job.region.handoff)
-        # One sample leaves none to judge by.
-        if samples.count > 1 and backend.recoveries.get("rounding"):
-            rows = LayerRows(job.stored, samples)
-            for op in rounding.compensate(prepared, source, contents, rows):
-                recoveries.setdefault(op, []).append(rounding.WHAT)
-
-    return quantize(formed, contents, backend, hazards, calibrate)
 
 
 def _capture_edge(

@@ -17,7 +17,7 @@ from hetq.trees import leaves
 
 def quantized(job: Lower, contents: Contents) -> Program:
     """What the job shows its partitioner. A lowering keeps only the form that is simulated."""
-    from hetq.compile.lower import prepare_region
+    from hetq.compile.prepare import prepare_region
 
     source = job.stored.model.region(job.region.units)
     program, *_ = prepare_region(job, source, contents, job.region.adapter.create())

@@ -54,7 +54,7 @@ class Quantize(Job):
         return sum(job.timeout for job in self.regions)
 
     def __call__(self) -> Piece:
-        from hetq.compile.lower import prepare_region
+        from hetq.compile.prepare import prepare_region
         from hetq.upstream.shortcuts import shortcuts
 
         stored, programs = self.regions[0].stored, []

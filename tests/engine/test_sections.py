@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import hetq
 from hetq.backends.xnnpack import Xnnpack
-from hetq.compile.masks import AGAIN
+from hetq.compile.rewrites.masks import AGAIN
 
 LENGTH, WIDTH = 6, 16
 MASKS = {

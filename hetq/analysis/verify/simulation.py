@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify.tally import Evaluation
+from hetq.calibrate.guards.masks import HIDDEN, masks_of
 from hetq.calibrate.outputs import chunks
 from hetq.calibrate.samples import Samples
 from hetq.calibrate.statistics import HUGE
@@ -39,7 +41,9 @@ class _Pair:
     """All lower values are the same to the ops that read it, so losing them is no error."""
 
 
-def _pairs(float_program: Program, quantized: Program) -> dict[str, _Pair]:
+def _pairs(
+    float_program: Program, quantized: Program, masking: Collection[str]
+) -> dict[str, _Pair]:
     last = {s.origin: s for s in quantized.steps if is_float(s.value) and s.base not in ops.QDQ}
     present = {step.origin for step in quantized.steps}
     pairs = {}
@@ -60,6 +64,7 @@ def _pairs(float_program: Program, quantized: Program) -> dict[str, _Pair]:
                 unseen = readers == {"gelu"} and chain[-1].name not in float_program.returned
                 origins = tuple(s.origin or "" for s in chain)
                 least = ops.GELU_IS_ZERO if unseen else -math.inf
+                least = HIDDEN if chain[-1].name in masking else least
                 pairs[step.name] = _Pair(chain[-1].name, origins, static, least)
     return pairs
 
@@ -103,7 +108,7 @@ class Simulate(Job):
 
     def __call__(self) -> dict[tuple[_Key, bool], Power] | tuple[Histogram, Histogram] | None:
         model, contents = self.linked.stored.model, self.linked.contents()
-        pairs = _pairs(model.program, self.linked.program)
+        pairs = _pairs(model.program, self.linked.program, masks_of(model.program, contents).hiding)
         pairs = {name: pair for name, pair in pairs.items() if self.node in (None, *pair.ops)}
         wanted = {pair.tensor for pair in pairs.values()}
         floats: dict[str, torch.Tensor] = {}

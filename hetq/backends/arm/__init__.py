@@ -24,7 +24,7 @@ class ArmBackend(Backend):
     takes_any_grid = True
     quantizes_bodies = True
     takes_moves_alone = False
-    uneven_norms = "scaled"
+    takes_outliers = True
 
     @classmethod
     def missing(cls) -> str | None:

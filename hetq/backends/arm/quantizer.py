@@ -38,11 +38,12 @@ class ArmQuantizer(arm.TOSAQuantizer):
         super().__init__(compile_spec)
         config = _wide if wide else arm.get_symmetric_quantization_config
         self.set_global(config(per_channel))
-        self._per_channel, self._mixed = per_channel, False
+        self._per_channel = per_channel
+        self._chosen: Callable[[fx.Node], bool] | None = None
         self._one_scale = config(False)
 
     def widen(self, chosen: Callable[[fx.Node], bool]) -> None:
-        self._mixed = True
+        self._chosen = chosen
         self.set_node_finder(_wide(self._per_channel), _Chosen(chosen))
 
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
@@ -57,12 +58,8 @@ class ArmQuantizer(arm.TOSAQuantizer):
             specs, source = _input_specs(node), node.args[0]
             if getattr(specs.get(source), "dtype", None) == torch.int16 and _is_shifted(source):
                 specs[source] = source.meta[Q_ANNOTATION_KEY].output_qspec = _EXPONENTS
-        if self._mixed:
-            # Or a 16-bit result would be rounded to 8 bits on its way out.
-            specs = _input_specs(model.graph.output_node())
-            for node in specs:
-                if getattr(node.meta.get(Q_ANNOTATION_KEY), "output_qspec", None):
-                    specs[node] = SharedQuantizationSpec(node)
+        if self._chosen:
+            _keep_wide(model.graph, self._chosen)
         return model
 
 
@@ -84,11 +81,30 @@ class _RoomyObserver(MinMaxObserver):
         return self._calculate_qparams(1.25 * self.min_val, 1.25 * self.max_val)
 
 
+_WIDE = replace(
+    arm.get_symmetric_a16w8_quantization_config().input_activation,
+    observer_or_fake_quant_ctr=_RoomyObserver.with_args(eps=2**-16),
+)
+
+
 def _wide(per_channel: bool) -> Any:
     usual = arm.get_symmetric_a16w8_quantization_config(per_channel)
-    observer = _RoomyObserver.with_args(eps=2**-16)
-    spec = replace(usual.input_activation, observer_or_fake_quant_ctr=observer)
-    return replace(usual, input_activation=spec, output_activation=spec)
+    return replace(usual, input_activation=_WIDE, output_activation=_WIDE)
+
+
+def _keep_wide(graph: fx.Graph, chosen: Callable[[fx.Node], bool]) -> None:
+    """Undoes two ways in which Arm would round a widened op's tensors to 8 bits."""
+    for node in filter(chosen, graph.nodes):
+        # A `cat` or a `where` shares a grid with its neighbours, which the first producer sets.
+        if isinstance(edge := getattr(_output_spec(node), "edge_or_node", None), tuple):
+            source, first = edge
+            _input_specs(first)[source] = _WIDE
+    returned = _input_specs(graph.output_node())
+    returned |= {node: SharedQuantizationSpec(node) for node in returned if _output_spec(node)}
+
+
+def _output_spec(node: fx.Node) -> Any:
+    return getattr(node.meta.get(Q_ANNOTATION_KEY), "output_qspec", None)
 
 
 def _input_specs(node: fx.Node) -> dict[Any, Any]:

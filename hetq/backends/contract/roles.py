@@ -53,9 +53,11 @@ class Placing:
     """Whether a delegate can take and give quantized tensors. An instance may set its own."""
     takes_any_grid: ClassVar[bool] = False
     """Whether an input may have any scale and zero point, so that a producer's can be adopted."""
-    uneven_norms: ClassVar[Literal["float", "scaled", "native"]] = "float"
-    """What 16 bits need for a layer norm whose input has extreme outliers: that it stays in float,
-    that hetq scales each row first, or nothing, as its kernel does not round the squares."""
+    takes_outliers: ClassVar[bool] = False
+    """Whether 16 bits will do for masks, and for norms of extreme outliers, once hetq has rewritten
+    them. That needs `where`, and either `has_norm_kernels` or `amax`, `abs` and `reciprocal`."""
+    has_norm_kernels: ClassVar[bool] = False
+    """Whether a quantized norm is one kernel, which does not round its squares to a grid."""
     never_takes: ClassVar[frozenset[str]] = frozenset()
     """Operators that it neither quantizes nor runs. A long region is cut at them."""
 

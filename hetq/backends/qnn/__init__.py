@@ -41,7 +41,7 @@ class _Quantizing(Backend):
         "fp16": Scheme("16-bit float activations and weights", weight_bits=16),
     }
     Options = QnnOptions
-    uneven_norms = "native"
+    takes_outliers = has_norm_kernels = True
 
     def quantizer(self) -> Any:
         return self._quantizer(_WIDTHS[self.scheme]) if self.scheme in _WIDTHS else None

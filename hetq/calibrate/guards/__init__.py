@@ -8,7 +8,8 @@ import torch
 
 from hetq.backends.registry import Adapter
 from hetq.calibrate.guards.decisions import ruined_decisions
-from hetq.calibrate.guards.ranges import at_8_bits, hopeless_norms, residuals
+from hetq.calibrate.guards.masks import ATTENTION, masks_of
+from hetq.calibrate.guards.ranges import at_8_bits, hopeless_norms, residuals, scalable_norms
 from hetq.calibrate.guards.scales import growing_sums, slow_state, uneven_joins
 from hetq.calibrate.guards.special import exact, sentinels
 from hetq.calibrate.statistics import Stats
@@ -25,8 +26,8 @@ class Guards:
     always: Mapping[str, str]
     at_8_bits: Mapping[str, str]
     """Those, and the ones for which 16 bits would do."""
-    layer_norms: Collection[str] = ()
-    """Of the first, those that some backends can run in 16 bits all the same."""
+    unless_rewritten: Collection[str] = ()
+    """Of the first, the norms and masks that a rewrite fits into 16 bits."""
 
     def on(self, adapter: Adapter) -> Mapping[str, str]:
         """The units that must stay in float there."""
@@ -35,9 +36,7 @@ class Guards:
         scheme = adapter.kind.scheme_named(adapter.scheme)
         if scheme.is_narrow and not adapter.widens:
             return self.at_8_bits
-        way = adapter.kind.uneven_norms
-        copes = way == "native" or (way == "scaled" and adapter.rewrites)
-        return self._but_norms if copes and scheme.static_type else self.always
+        return self._if_rewritten if scheme.static_type and adapter.fits_outliers else self.always
 
     def widened_on(self, adapter: Adapter) -> Mapping[str, str]:
         """The units that get 16 bits there, among others that have 8."""
@@ -47,17 +46,18 @@ class Guards:
         return {unit: why for unit, why in self.at_8_bits.items() if unit not in floats}
 
     @cached_property
-    def _but_norms(self) -> Mapping[str, str]:
-        return {unit: why for unit, why in self.always.items() if unit not in self.layer_norms}
+    def _if_rewritten(self) -> Mapping[str, str]:
+        return {u: why for u, why in self.always.items() if u not in self.unless_rewritten}
 
 
 def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> Guards:
     if model.wholly_quantized:
         return Guards({}, {})
-    others, program = _always(model, contents, stats), model.program
-    hopeless = "its input has outliers, which leave nothing of a variance in 16 bits"
-    always = _by_unit(model, {hopeless: hopeless_norms(program, stats)}) | others
-    norms = {unit for unit in always.keys() - others if model.operator(unit) == "layer_norm"}
+    program = model.program
+    always = _always(model, contents, stats)
+    attention = (step.name for step in program.steps if step.base == ATTENTION)
+    cured = {*scalable_norms(program)}, {*masks_of(program, contents).hiding, *attention}
+    fitted = always.keys() - _always(model, contents, stats, *cured) if always else set()
     decisions, sums = ruined_decisions(model, stats), growing_sums(program, stats)
     joins, state = uneven_joins(program, stats), slow_state(model, stats)
     narrow = {
@@ -67,14 +67,21 @@ def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats])
         "it handles state that builds up in steps too small for 8 bits": state,
     }
     found = _by_unit(model, narrow) | dict(at_8_bits(model, stats)) | residuals(model, stats)
-    return Guards(_still_float(model, always), _still_float(model, found | always), norms)
+    return Guards(_still_float(model, always), _still_float(model, found | always), fitted)
 
 
 def _still_float(model: FloatModel, reasons: Mapping[str, str]) -> dict[str, str]:
     return {unit: reason for unit, reason in reasons.items() if unit not in model.quantized}
 
 
-def _always(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -> dict[str, str]:
+def _always(
+    model: FloatModel,
+    contents: Contents,
+    stats: Mapping[str, Stats],
+    norms: Collection[str] = (),
+    masks: Collection[str] = (),
+) -> dict[str, str]:
+    """But for these steps of norms and masks."""
     program = model.program
     found = {
         "the calibration data takes only one of its branches": (
@@ -88,9 +95,12 @@ def _always(model: FloatModel, contents: Contents, stats: Mapping[str, Stats]) -
             for value in leaves([program.values[name] for name in (step.name, *step.reads)])
             if is_float(value) and value.dtype != torch.float32
         ),
+        "its input has outliers, which leave nothing of a variance in 16 bits": (
+            name for name in hopeless_norms(program, stats) if name not in norms
+        ),
         "it computes exact whole numbers in float": exact(program),
         "it handles a mask or sentinel value that would swamp an integer range": sentinels(
-            program, contents, stats
+            program, contents, stats, masks
         ),
     }
     return _by_unit(model, found)

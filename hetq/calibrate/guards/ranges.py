@@ -1,6 +1,6 @@
 """Tensors whose range is far wider than the values that matter."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -8,7 +8,7 @@ from hetq.calibrate.guards.flow import CARRIERS, CASTS, upstream
 from hetq.calibrate.statistics import Stats
 from hetq.ir import ops
 from hetq.ir.float_model import FloatModel
-from hetq.ir.program import Program, Step
+from hetq.ir.program import Program, Ref, Step
 
 _UNEVEN = 30
 """As `Stats.spread`."""
@@ -53,6 +53,23 @@ def written_out_norms(program: Program) -> Iterator[list[Step]]:
         bases = [step.base for step in chain]
         if bases[1:2] == ["mean"] and "rsqrt" in bases:
             yield chain
+
+
+def rms_norm_of(chain: Sequence[Step]) -> float | None:
+    """Its eps, if a written-out norm begins with the usual five steps, over a fixed last axis."""
+    if [step.base for step in chain[1:5]] != ["mean", "add", "rsqrt", "mul"]:
+        return None
+    square, mean, add, root, scaled = chain[:5]
+    source, shape = Ref(square.reads[0]), square.value.shape
+    usual = (
+        square.args in ((source, 2), (source, source))
+        and mean.args[1:] in (([-1], True), ([len(shape) - 1], True))
+        and isinstance(add.args[1], float)
+        and not (mean.kwargs or add.kwargs)
+        and set(scaled.reads) == {source.name, root.name}
+        and isinstance(shape[-1], int)
+    )
+    return add.args[1] if usual else None
 
 
 def residual_stream(program: Program) -> set[str]:
@@ -110,6 +127,15 @@ def hopeless_norms(program: Program, stats: Mapping[str, Stats]) -> Iterator[str
     for steps in (*whole, *written_out_norms(program)):
         if (seen := stats.get(steps[0].reads[0])) and seen.low < 0 and seen.spread > _HEAVY_SPREAD:
             yield from (step.name for step in steps)
+
+
+def scalable_norms(program: Program) -> Iterator[str]:
+    """The steps of the norms that hetq can write in a form for 16 bits."""
+    for step in program.steps:
+        if step.base == "layer_norm" or (step.base == "rms_norm" and step.arguments.get("weight")):
+            yield step.name
+    for chain in written_out_norms(program):
+        yield from (step.name for step in chain if rms_norm_of(chain) is not None)
 
 
 def narrow_averages(region: Program, stats: Mapping[str, Stats]) -> set[str]:

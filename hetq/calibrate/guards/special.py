@@ -1,6 +1,6 @@
 """Values that stand for something other than a magnitude: masks, sentinels and indices."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 
@@ -13,14 +13,13 @@ from hetq.calibrate.guards.flow import (
     downstream,
     upstream,
 )
+from hetq.calibrate.guards.masks import MASKING
 from hetq.calibrate.statistics import Stats
 from hetq.ir import ops
 from hetq.ir.program import Program, Ref, Spec, Step, Weight, is_float
 from hetq.ir.tensors import Contents
 from hetq.trees import leaves
 
-_MASKING = -30.0
-"""A constant below this, on its way to a softmax or a maximum, is there to switch scores off."""
 _SENTINEL = 1e9
 """A value beyond this stands for infinity, wherever it goes."""
 _LOW_SENTINEL = -1e4
@@ -30,8 +29,13 @@ _SOFTMAXES |= {"logsumexp", "max", "amax", "argmax", "topk"}
 _EXACT_USES = TESTS | ROUNDINGS | {"eq", "ne", "sin", "cos"}
 
 
-def sentinels(program: Program, contents: Contents, stats: Mapping[str, Stats]) -> Iterator[str]:
-    """Constants count as well as statistics: the calibration data may mask nothing."""
+def sentinels(
+    program: Program, contents: Contents, stats: Mapping[str, Stats], but: Collection[str] = ()
+) -> Iterator[str]:
+    """Constants count as well as statistics: the calibration data may mask nothing.
+
+    The steps in `but` count only if they read a sentinel from another.
+    """
 
     def carries(step: Step) -> bool:
         return ops.family(step.base) in CARRIERS
@@ -39,7 +43,7 @@ def sentinels(program: Program, contents: Contents, stats: Mapping[str, Stats]) 
     def extremes(name: str) -> Iterator[float]:
         if name in stats and (stats[name].unbounded or name in program.inputs):
             huge = stats[name].unbounded or max(-stats[name].low, stats[name].high) >= _SENTINEL
-            yield _SENTINEL if huge else max(stats[name].low, _MASKING)
+            yield _SENTINEL if huge else max(stats[name].low, MASKING)
         step = program.by_name.get(name)
         if step and (carries(step) or step.base in _SOFTMAXES) and is_float(step.value):
             for leaf in leaves((step.args, step.kwargs)):
@@ -48,17 +52,17 @@ def sentinels(program: Program, contents: Contents, stats: Mapping[str, Stats]) 
                 elif isinstance(leaf, (int, float)) and ops.family(step.base) not in ops.MOVES:
                     # `scores - 1e4 * mask` masks too; a size or an index is no value.
                     if step.base == "mul" and -_LOW_SENTINEL <= leaf < _SENTINEL:
-                        yield _MASKING
+                        yield MASKING
                     elif isinstance(leaf, float) or step.base in FILLS | {"mul"}:
                         yield min(leaf, 0) if isinstance(leaf, int) else leaf
 
-    found = {name: list(extremes(name)) for name in program.values}
+    found = {name: list(extremes(name)) for name in program.values if name not in but}
     huge = {
         name
         for name, values in found.items()
         if any(not _LOW_SENTINEL < v < _SENTINEL for v in values)
     }
-    low = {name for name, values in found.items() if any(v <= _MASKING for v in values)}
+    low = {name for name, values in found.items() if any(v <= MASKING for v in values)}
     softmaxes = [step.name for step in program.steps if step.base in _SOFTMAXES]
     masks = downstream(program, low, carries) & upstream(program, softmaxes, carries)
     tainted = downstream(program, huge, carries) | masks

@@ -6,7 +6,7 @@ first sample.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +30,14 @@ from hetq.compile.rewrites import (
     scalar_operand,
     siblings,
 )
-from hetq.compile.rewrites.early import layer_norm, pool_1d, rms_norm, spelling, window
+from hetq.compile.rewrites.early import (
+    pool_1d,
+    rms_norm,
+    scaled_norm,
+    spelling,
+    window,
+    written_norm,
+)
 from hetq.compile.rewrites.form import Form, alone, pasted
 from hetq.compile.watching import left_over
 from hetq.ir import ops
@@ -58,20 +65,30 @@ _recipes = LRUCache[tuple[Adapter, bool, str], _Recipe | None](4096)
 
 
 def for_quantizer(
-    region: Program, contents: Contents, adapter: Adapter, sample: Sample, wide: Mapping[str, Stats]
+    region: Program,
+    contents: Contents,
+    adapter: Adapter,
+    sample: Sample,
+    wide: Collection[str],
+    stats: Mapping[str, Stats],
 ) -> tuple[Program, dict[str, str]]:
-    """The float region, with what each of the user's ops became.
-
-    `wide` has the steps that are to get 16 bits, each with the statistics of its first input.
-    """
+    """The float region, with what each of the user's ops became. The `wide` steps get 16 bits."""
     if issubclass(adapter.kind, KernelBackend):
         return region, {}
+    wide = wide if adapter.fits_outliers else ()
+    region, became = written_norm.joined(region, contents, wide)
     recipes = _chosen(region, adapter, early=True)
-    for name, seen in wide.items() if adapter.kind.uneven_norms == "scaled" else ():
-        form = Form(alone(region, region.by_name[name]))
-        if result := layer_norm.rewrite(form, seen):
-            recipes[name] = _Recipe(form.giving(result), layer_norm.WHAT)
-    return _with_recipes(region, contents, recipes, sample)
+    for step in () if adapter.kind.has_norm_kernels else region.steps:
+        if step.name in wide and step.base in ops.NORMS and (seen := _of_input(step, stats)):
+            form = Form(alone(region, step))
+            if result := scaled_norm.rewrite(form, seen):
+                recipes[step.name] = _Recipe(form.giving(result), scaled_norm.WHAT)
+    region, more = _with_recipes(region, contents, recipes, sample)
+    return region, became | more
+
+
+def _of_input(step: Step, stats: Mapping[str, Stats]) -> Stats | None:
+    return stats.get(step.args[0].name) if isinstance(step.args[0], Ref) else None
 
 
 def rewritten(
