@@ -39,7 +39,7 @@ def boundaries(now: PlacedModel) -> Iterator[Boundary]:
                                 number
                             )
     for (_, name, destination), consumers in readers.items():
-        built_in = now.plan.rewrites and name in model.constant_masks
+        built_in = now.plan.rewrites and name in model.constant_tables
         if isinstance(model.program.values[name], Spec) and not built_in:
             part = now.partition.parts[number := min(consumers.values())]
             handoff = now.handoffs.parts[number] if now.handoffs else None

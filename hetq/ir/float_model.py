@@ -22,7 +22,7 @@ from hetq.trees import map_leaves
 from hetq.upstream.torch_names import aten_op, pytree, schema_of
 
 FORWARD = "forward"
-_LARGEST_MASK = 1 << 20
+_LARGEST: Mapping[Any, int] = {torch.bool: 1 << 20, torch.int64: 256 << 10}
 _WRITES = (
     OutputKind.BUFFER_MUTATION,
     OutputKind.USER_INPUT_MUTATION,
@@ -121,14 +121,18 @@ class FloatModel:
         )
 
     @cached_property
-    def constant_masks(self) -> frozenset[str]:
-        """The steps that make a tensor of bools, and depend on no input."""
+    def constant_tables(self) -> frozenset[str]:
+        """The steps that make a small mask or table of indices, and depend on no input."""
         program, fixed = self.program, set[str]()
         for step in program.steps:
             if fixed.issuperset(step.reads) and foldable(step):
                 fixed.add(step.name)
-        masks = (n for n in fixed if getattr(program.values[n], "dtype", None) == torch.bool)
-        return frozenset(n for n in masks if program.nbytes(program.values[n]) <= _LARGEST_MASK)
+        specs = {name: program.values[name] for name in fixed}
+        return frozenset(
+            name
+            for name, spec in specs.items()
+            if program.nbytes(spec) <= _LARGEST.get(getattr(spec, "dtype", None), -1)
+        )
 
     @cached_property
     def custom(self) -> frozenset[str]:

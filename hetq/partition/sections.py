@@ -44,7 +44,7 @@ def _numbers(model: FloatModel, never_taken: Collection[str]) -> Mapping[str, in
         if any(name in model.program.inputs or model.units[name] in varying for name in names):
             varying.add(unit)
         awaited -= {source for source in sources if last_reader[source] == unit}
-        known = unit in varying or model.steps[unit][-1].name in model.constant_masks
+        known = unit in varying or model.steps[unit][-1].name in model.constant_tables
         if unit in last_reader and not (known and _is_mask_or_size(model, unit)):
             awaited.add(unit)
     return numbers

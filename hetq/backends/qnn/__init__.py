@@ -66,8 +66,10 @@ class _Quantizing(Backend):
         return quantizer
 
     def widen(self, quantizer: Any, chosen: Callable[[fx.Node], bool]) -> None:
+        from hetq.backends.qnn.quantizer import is_wide
+
         wide = self._quantizer(_WIDTHS["a16w8"]).default_quant_config
-        quantizer.set_submodule_qconfig_list([(chosen, wide)])
+        quantizer.set_submodule_qconfig_list([(lambda node: is_wide(node, chosen), wide)])
 
     def rewrite(self, module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
         from hetq.backends.qnn.repairs import convolve_batch_norms

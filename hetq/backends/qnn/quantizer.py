@@ -5,10 +5,13 @@ scores are rounded to whole numbers. -255, which it uses at 8 bits, hides a scor
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer
 from torch import fx
+
+from hetq.ir import ops
 
 _HIDDEN = -255.0
 
@@ -22,3 +25,24 @@ class MaskingQuantizer(QnnQuantizer):
                 node.update_arg(0, _HIDDEN)
         model.recompile()
         return model
+
+
+def is_wide(node: fx.Node, chosen: Callable[[fx.Node], bool]) -> bool:
+    """Whether it is chosen, or must have as many bits as a node that is.
+
+    Qualcomm's passes lose a change of width that stands beside a move, a join or a `where`.
+    """
+
+    def moves(each: fx.Node) -> bool:
+        return each.op == "call_function" and ops.family_of(each.target) in ops.MOVES | {"to"}
+
+    def joined(each: fx.Node) -> bool:
+        return any(
+            (chosen(user) and ops.family_of(user.target) in ops.JOINS | {"where"})
+            or (moves(user) and joined(user))
+            for user in each.users
+        )
+
+    return (
+        chosen(node) or joined(node) or (moves(node) and is_wide(node.all_input_nodes[0], chosen))
+    )

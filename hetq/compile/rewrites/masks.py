@@ -1,7 +1,8 @@
 """Attention's masks, which models tend to make anew in each call and each layer.
 
 One that depends on no input becomes a weight of each region that reads it, so it crosses no cut.
-One that hides nothing is left out, and equal ones are made once.
+So does a table of indices, such as relative positions, which Hexagon would compute wrongly.
+A mask that hides nothing is left out, and equal ones are made once.
 """
 
 from dataclasses import replace
@@ -46,9 +47,9 @@ def built_in(
 ) -> tuple[Program, dict[str, str]]:
     """With what each of the user's ops became."""
     attends = [step for step in region.steps if step.base == _ATTENTION]
-    readers = (step for step in region.steps if step.name not in model.constant_masks)
+    readers = (step for step in region.steps if step.name not in model.constant_tables)
     wanted = {*region.inputs, *(name for step in readers for name in step.reads)}
-    if not (names := sorted(wanted & model.constant_masks)):
+    if not (names := sorted(wanted & model.constant_tables)):
         return region, {}
     making = replace(model.program.returning(map(Ref, names)), inputs={})
     masks = dict(zip(map(Ref, names), Interpreter(contents).run(making, []), strict=True))
@@ -76,7 +77,7 @@ def built_in(
 
 def excused(verdicts: Verdicts, model: FloatModel) -> Verdicts:
     """A region gives a constant mask by a copy that no backend takes. The linker drops that."""
-    made = {model.units[name] for name in model.constant_masks}
+    made = {model.units[name] for name in model.constant_tables}
     rejected, partly = (
         {unit: why for unit, why in each.items() if unit not in made}
         for each in (verdicts.rejected, verdicts.partly)
