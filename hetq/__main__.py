@@ -1,3 +1,3 @@
-from hetq.cli import main
+from hetq.cli import as_process
 
-main()
+as_process()

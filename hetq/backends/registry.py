@@ -117,6 +117,10 @@ class Adapter:
         return self.kind(self.kind.Options.model_validate_json(self.options), self.scheme)
 
 
+def has_files() -> bool:
+    return bool(_from_files)
+
+
 def register_file(path: str | Path) -> None:
     """Runs a Python file that the user named, and offers the backends that it defines."""
     file = Path(path).resolve()

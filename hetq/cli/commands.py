@@ -15,6 +15,7 @@ import typer
 
 from hetq.backends import registry
 from hetq.cli import show, show_seen
+from hetq.cli.quick_start import Ending
 from hetq.errors import HetqError, InputError
 from hetq.files import check_outputs, write_output, write_program
 from hetq.frames import roomy
@@ -307,6 +308,8 @@ def opened(
     run_with: str | None = None,
 ) -> AbstractContextManager[Opened]:
     """Refuses at once an output that would destroy a named input. Entering it opens the project."""
+    from hetq.cli.earlier import is_only_data
+
     registry.adapters(loaded := load_plan(plan))
     data, eval_data, metric = given
     named = [each for each in (plan, *(reads or ())) if isinstance(each, Path)]
@@ -317,6 +320,7 @@ def opened(
     if run_with is not None:
         named += map(Path, filter(os.path.isfile, Command.parse(run_with).words))
     check_outputs(writes, named)
+    Ending.plain = is_only_data(model) and metric is None and not registry.has_files()
     return _opening(model, loaded, given, writes, run_with)
 
 
@@ -366,3 +370,12 @@ def main() -> None:
     except HetqError as error:
         show.error(str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def as_process() -> None:
+    """`main`, for a process that has nothing else to do."""
+    try:
+        main()
+    except SystemExit as end:
+        Ending.status = end.code if isinstance(end.code, int) else None
+        raise

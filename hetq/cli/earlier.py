@@ -20,6 +20,11 @@ from hetq.results.result import Result
 _MOST_BYTES = 4 << 30
 
 
+def is_only_data(model: str) -> bool:
+    """Whether opening it runs no code of the user's."""
+    return parse_source(model).kind in ("file", "demo") and not operators.named()
+
+
 class EarlierBuild:
     """Only files are known to give the same again. Code, or a model hub, may give anything."""
 
@@ -38,7 +43,7 @@ class EarlierBuild:
 
     def _present_key(self) -> str | None:
         plan, all_samples = self._asked
-        if parse_source(self._model).kind not in ("file", "demo") or operators.named():
+        if not is_only_data(self._model):
             return None
         named = (name for name in self._data if name and name != EXAMPLE)
         places = [*files_of(self._model), *map(Path, map(os.path.expanduser, named))]

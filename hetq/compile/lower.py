@@ -1,6 +1,5 @@
 """Quantizing, partitioning and compiling one region. This runs in a worker."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -30,21 +29,19 @@ from hetq.ir.stored import packed
 from hetq.ir.tensors import Contents
 from hetq.jobs.worker import checkpoint
 from hetq.partition.answers import Answer, Cause, Lowered, Rejection, Verdicts
-from hetq.upstream.leaks import forget_graphs
 from hetq.upstream.patching import Misfit
 from hetq.upstream.runtime import has_kernel
 from hetq.upstream.shortcuts import shortcuts
-
-_LARGE = 32 << 20
 
 
 def lower_region(job: Lower) -> Answer:
     try:
         with shortcuts(checkpoint, job.shortcuts, bool(job.region.adapter.kind.runs_on)):
             answer, added = _lower(job)
-        return _packed(answer, added)
     except (Exception, OwnFault) as error:
         failure = _failure(error, job.region.adapter.kind.title)
+    else:
+        return _packed(answer, added)
     # Nobody is blamed for what a shortcut may have broken. A probe blames nobody.
     if job.shortcuts and job.samples:
         return lower_region(replace(job, shortcuts=False))
@@ -76,10 +73,6 @@ def _failure(error: BaseException, backend: str) -> Rejection:
 def _packed(answer: Answer, added: Mapping[str, Any]) -> Answer:
     if answer.lowered is None:
         return answer
-    # Packing copies the new weights, so first let go of the graphs, which hold the float ones.
-    if sum(getattr(item, "nbytes", 0) for item in added.values()) > _LARGE:
-        forget_graphs()
-        gc.collect()
     return replace(answer, lowered=replace(answer.lowered, contents=packed(added)))
 
 

@@ -1,6 +1,5 @@
 """Values whose tensors are in a file, known by its hash. A job carries only the reference."""
 
-import io
 import math
 import mmap
 import os
@@ -11,6 +10,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -21,9 +21,12 @@ import torch
 import xxhash
 
 from hetq.files import scratch_space
+from hetq.jobs import worker
 from hetq.trees import map_leaves
 
 _ALIGNMENT = 64
+_PREFIX = "hetq-scratch-"
+"""Before the number of the process that owns a folder or a file."""
 _read_only = weakref.WeakSet[mmap.mmap]()
 
 
@@ -78,6 +81,13 @@ class Blob(Sequence[Any]):
         with Path(self.path).open("rb") as file:
             return map_leaves(entry, _Stored, lambda stored: _read(file, stored))
 
+    def read_bytes(self, position: int) -> bytes:
+        """For an item that was a `memoryview`."""
+        stored = _index(self.path, self.index_at)[position]
+        with Path(self.path).open("rb") as file:
+            file.seek(stored.offset)
+            return file.read(stored.shape[0])
+
     def mapped(self, position: int, to_read: bool = False) -> Any:
         """With tensors that cost no memory until written to. `to_read` says that none will be."""
         with Path(self.path).open("rb") as file:
@@ -96,19 +106,36 @@ class Blob(Sequence[Any]):
 
 
 class Parcel:
-    """A blob that is pickled with its bytes, so that it can leave a worker and enter the cache."""
+    """A blob that is pickled with its bytes, so that it can cross a network or enter the cache.
+
+    From one of hetq's own workers to its client, only the file changes hands.
+    """
 
     def __init__(self, blob: Blob, data: bytes | None) -> None:
-        self._blob, self._data, self._lock = blob, data, threading.Lock()
+        """Without `data`, the blob's file is now this parcel's."""
+        self._blob, self._data, self._lock = replace(blob), data, threading.Lock()
+        self._removal = None if data else weakref.finalize(self._blob, _remove, blob.path)
 
     @staticmethod
     def of(values: Iterable[Any]) -> "Parcel":
-        blob = _write(values, file := io.BytesIO())
-        return Parcel(blob, file.getvalue())
+        with scratch_space():
+            handle, path = tempfile.mkstemp(prefix=f"{_PREFIX}{worker.client}-")
+        try:
+            with os.fdopen(handle, "wb", buffering=0) as file:
+                return Parcel(replace(_write(values, file), path=path), None)
+        except BaseException:
+            _remove(path)
+            raise
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         with self._lock:
-            return Parcel, (self._blob, self._data or Path(self._blob.path).read_bytes())
+            if self._data:
+                return Parcel, (self._blob, self._data)
+            if worker.replying.get() and self._removal and self._removal.detach():
+                return Parcel, (self._blob, None)
+            with Path(self._blob.path).open("rb") as file:
+                data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return Parcel, (self._blob, pickle.PickleBuffer(data) if protocol > 4 else data[:])
 
     def unpack(self) -> Blob:
         """Moves the bytes from memory to a file of this process's own, the first time."""
@@ -118,6 +145,10 @@ class Parcel:
                 path.write_bytes(self._data)
                 self._blob, self._data = blob, None
             return self._blob
+
+
+def _remove(path: str) -> None:
+    Path(path).unlink(missing_ok=True)
 
 
 def _write(values: Iterable[Any], file: Any) -> Blob:
@@ -166,12 +197,13 @@ def _new_file() -> Path:
 
 @cache
 def _folder(parent: str) -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(None, f"hetq-scratch-{os.getpid()}-", parent, True)
+    return tempfile.TemporaryDirectory(None, f"{_PREFIX}{os.getpid()}-", parent, True)
 
 
 def sweep() -> None:
-    """A killed process cannot remove its folder, so others do."""
-    for folder in Path(tempfile.gettempdir()).glob("hetq-scratch-*-*"):
-        owner = folder.name.split("-")[2]
+    """A killed process cannot remove its files, so others do."""
+    for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*-*"):
+        owner = path.name.split("-")[2]
         if owner.isdigit() and not psutil.pid_exists(int(owner)):
-            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):  # another user's
+                shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -5,10 +5,12 @@ import pickle
 import shutil
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import cachetools
@@ -19,8 +21,11 @@ import xxhash
 from hetq.jobs.worker import pickled
 from hetq.lazy import once
 
-_WRITTEN_LATER = range(4 << 20, 256 << 20)
-"""Bytes. A smaller value is soon written, and a larger one is not in memory meanwhile."""
+_LARGE = 4 << 20
+"""Bytes. A smaller value is soon written."""
+_PAUSE = 1.5
+"""Seconds after the last large value, by when writing them is unlikely to delay an edit."""
+_LATEST = 20
 
 
 def cache_folder() -> Path:
@@ -33,7 +38,7 @@ class Cache:
     def __init__(self, folder: Path, disk_bytes: int = 4 << 30, memory_bytes: int = 256 << 20):
         self._folder, self._disk_bytes, self._lock = folder, disk_bytes, threading.Lock()
         self._memory = cachetools.LRUCache[str, Any](memory_bytes, lambda entry: entry[1])
-        self._writer = ThreadPoolExecutor(1)
+        self._writer, self._hurry, self._last_put = ThreadPoolExecutor(1), threading.Event(), 0.0
 
     def get(self, key: str, *, disk: bool = True) -> Any:
         with self._lock:
@@ -50,18 +55,31 @@ class Cache:
         """Without `wait`, other caches on this folder may see it only after a `flush`."""
         pieces = pickled(value)
         self._remember(key, value, size := sum(map(len, pieces)))
-        if wait or size not in _WRITTEN_LATER:
-            return self._write(key, pieces)
+        if wait or size < _LARGE:
+            return self._write(key, pieces, size)
+        self._last_put = now = time.monotonic()
+
+        def later() -> None:
+            while (rest := min(self._last_put + _PAUSE, now + _LATEST) - time.monotonic()) > 0:
+                if self._hurry.wait(rest):
+                    break
+            self._write(key, pieces, size)
+
         with suppress(RuntimeError):  # Python is exiting
-            self._writer.submit(self._write, key, pieces)
+            self._writer.submit(later)
 
     def flush(self) -> None:
+        self._hurry.set()
         with suppress(RuntimeError):  # Python is exiting, and has waited for the writer
-            self._writer.submit(lambda: None).result()
+            self._writer.submit(self._hurry.clear).result()
 
-    def _write(self, key: str, pieces: list[bytes]) -> None:
+    def _write(self, key: str, pieces: list[bytes], size: int) -> None:
         with self._tolerating():
-            self._disk.set(key, b"".join([_checksum(key, *pieces), *pieces]))
+            whole = iter([_checksum(key, *pieces), *filter(len, pieces)])
+            if size < _LARGE:
+                self._disk.set(key, b"".join(whole))
+            else:
+                self._disk.set(key, SimpleNamespace(read=lambda _: next(whole, b"")), read=True)
 
     @once
     def _disk(self) -> diskcache.Cache:

@@ -6,7 +6,6 @@ import os
 import pickle
 import queue
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -15,10 +14,11 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future, InvalidStateError
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
+from hetq.jobs import nursery
 from hetq.jobs.job import WorkerLost
 from hetq.jobs.worker import WarmUp, pickled, send
 
@@ -40,36 +40,23 @@ class _Task:
 class _Process:
     """One worker process. `events` gets its replies, and None when it is gone."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: Callable[[int, int, IO[bytes]], Any]) -> None:
+        """`start` takes its three streams, and gives something like a `Popen`."""
         self.events: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        # Not multiprocessing, whose children run the user's main script again.
-        self._popen = subprocess.Popen(
-            [sys.executable, "-P", "-m", "hetq.jobs.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._output,
-            pipesize=1 << 20,
-            # A fixed hash seed keeps the order of sets, and so the compiled bytes, the same.
-            env={
-                # Large tensors reuse freed memory. New pages take longer to get than to fill.
-                "MALLOC_MMAP_MAX_": "0",
-                "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-                "PYTHONHASHSEED": "0",
-                "OMP_NUM_THREADS": "1",
-                "MKL_NUM_THREADS": "1",
-            },
-            process_group=0,  # Ctrl-C is for the parent alone
-        )
+        self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        (stdin, requests), (replies, stdout) = os.pipe(), os.pipe()
+        self._requests, self._replies = os.fdopen(requests, "wb"), os.fdopen(replies, "rb")
+        try:
+            self._popen = start(stdin, stdout, self._output)
+        finally:
+            os.close(stdin)
+            os.close(stdout)
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError, ValueError, pickle.UnpicklingError):
-            replies: Any = self._popen.stdout
-            while replies.read(8):  # the length, which unpickling from the pipe does not need
-                self.events.put(pickle.load(replies))
+            while self._replies.read(8):  # the length, which unpickling from a pipe does not need
+                self.events.put(pickle.load(self._replies))
         self.events.put(None)
 
     def tell(self, message: list[bytes]) -> None:
@@ -78,7 +65,7 @@ class _Process:
             self._output.seek(0)
             self._output.truncate()
         with contextlib.suppress(OSError):  # `events` tells of a process that is gone
-            send(self._popen.stdin, message)
+            send(self._requests, message)
 
     def alive(self) -> bool:
         return self._popen.poll() is None
@@ -124,6 +111,7 @@ class Workers(Executor):
         self._threads = 0
         self._idle = 0
         self._closed = False
+        self._nursery: nursery.Nursery | None = None
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         call = partial(fn, *args, **kwargs)
@@ -149,10 +137,23 @@ class Workers(Executor):
                 task.future.cancel()
             for process in self._running:
                 process.kill()
+            if self._nursery:
+                self._nursery.process.kill()
             self._changed.notify_all()
 
+    def _start(self, *streams: Any) -> Any:
+        if sys.platform != "linux":
+            return nursery.start("hetq.jobs.worker", *streams)
+        with self._changed:
+            if not self._nursery or self._nursery.process.poll() is not None:
+                self._nursery = nursery.Nursery()
+            if self._closed:
+                self._nursery.process.kill()
+            own = self._nursery
+        return own.fork(*streams)
+
     def _serve(self) -> None:
-        process = _Process()
+        process = _Process(self._start)
         while True:
             with self._changed:
                 self._idle += 1
@@ -164,7 +165,7 @@ class Workers(Executor):
                 task = min(self._waiting, key=lambda task: task.background)
                 self._waiting.remove(task)
                 if not process.alive():  # killed while idle, which is not this job's fault
-                    process = _Process()
+                    process = _Process(self._start)
                 self._running[process] = task
             with contextlib.suppress(InvalidStateError):  # cancelled just as it ended
                 if not task.future.cancelled():
@@ -172,7 +173,7 @@ class Workers(Executor):
             with self._changed:
                 del self._running[process]
             if not process.alive() and not self._closed:
-                process = _Process()
+                process = _Process(self._start)
 
     def _run(self, process: _Process, task: _Task) -> None:
         try:

@@ -13,6 +13,8 @@ def load_stack() -> Callable[[], None]:
     """Imports what jobs need, which lies above this layer. Gives what to call after each job."""
     warnings.simplefilter("ignore")
     logging.getLogger("torch").setLevel(logging.ERROR)
+    with import_module("hetq.upstream.shortcuts.importing").quickly():
+        import_module("executorch.exir")
     for module in ("hetq.compile.lower", "hetq.link.emit"):
         import_module(module)
     import_module("hetq.upstream.shortcuts").fitting()

@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar, copy_context
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -21,6 +22,10 @@ T = TypeVar("T")
 _stop = threading.Event()
 _held = threading.local()
 _GROWTH = 300 << 20
+client = os.getpid()
+"""The process that this one works for."""
+replying = ContextVar("replying", default=False)
+"""Whether an outcome is being pickled for that process, which shares this one's files."""
 
 
 class Stopped(BaseException):
@@ -77,7 +82,25 @@ def receive(pipe: Any) -> bytes:
     return message
 
 
-def serve() -> None:
+def prepare() -> Callable[[], None]:
+    """Imports the stack. Gives what to call after each job."""
+    global client
+    client = int(sys.argv[1])
+    # torch imports this GPU compiler if it is there, at a cost in time and memory.
+    sys.modules["triton"] = None  # type: ignore[assignment]
+    gc.disable()
+    from hetq.jobs.preload import load_stack
+
+    tidy = load_stack()
+    gc.freeze()
+    # Tracing makes many small objects and few cycles; look for those between jobs.
+    gc.set_threshold(2_000_000, 20, 20)
+    gc.enable()
+    return tidy
+
+
+def serve(tidy: Callable[[], None] | None = None) -> None:
+    """`tidy` is what `prepare` gave, if that has been called."""
     # Backends print, from Python and from native code; none of it may reach the replies.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -98,23 +121,14 @@ def serve() -> None:
             os._exit(0)  # the parent is gone
 
     threading.Thread(target=listen, daemon=True).start()
-    # torch imports this GPU compiler if it is there, at a cost in time and memory.
-    sys.modules["triton"] = None  # type: ignore[assignment]
-    gc.disable()
-    from hetq.jobs.preload import load_stack
-
-    forget_graphs = load_stack()
-    gc.freeze()
-    # Tracing makes many small objects and few cycles; look for those between jobs.
-    gc.set_threshold(200_000, 20, 20)
-    gc.enable()
+    tidy = tidy or prepare()
     for message in _with_collections_between(jobs):
         send(replies, pickled(("started",)))
         reply = _answer(message)
         sys.stdout.flush()
         send(replies, reply)
         del message, reply
-        forget_graphs()
+        tidy()
 
 
 def _with_collections_between(jobs: queue.SimpleQueue[bytes]) -> Iterator[bytes]:
@@ -123,10 +137,9 @@ def _with_collections_between(jobs: queue.SimpleQueue[bytes]) -> Iterator[bytes]
     In a worker that has seen many models, a collection takes longer than a small job.
     So it is put off until the worker has grown, or falls idle.
     """
-    process = psutil.Process()
     # glibc keeps what is freed, as the pool has asked it to.
     give_back = getattr(ctypes.CDLL(None) if sys.platform == "linux" else None, "malloc_trim", int)
-    size, littered = process.memory_info().rss, False
+    size, littered = _own_bytes(), False
     while True:
         try:
             yield jobs.get(timeout=1 if littered else None)
@@ -134,17 +147,25 @@ def _with_collections_between(jobs: queue.SimpleQueue[bytes]) -> Iterator[bytes]
             let_go()
         else:
             littered = True
-            if process.memory_info().rss < size + _GROWTH:
+            if _own_bytes() < size + _GROWTH:
                 continue
         gc.collect()
         give_back(0)
-        size, littered = process.memory_info().rss, getattr(_held, "entry", None) is not None
+        size, littered = _own_bytes(), getattr(_held, "entry", None) is not None
+
+
+def _own_bytes() -> int:
+    """Without the mapped files, which no collection would free."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
 
 
 def _answer(message: bytes) -> list[bytes]:
     try:
         checkpoint()
-        return pickled(("result", pickle.loads(message)()))
+        outcome, own = pickle.loads(message)(), copy_context()
+        own.run(replying.set, True)
+        return own.run(pickled, ("result", outcome))
     except Stopped:
         return pickled(("stopped",))
     except HetqError as error:

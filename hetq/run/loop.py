@@ -24,9 +24,8 @@ class OnDisk(NamedTuple):
     pte: Blob
     ptd: Blob | None
 
-    @staticmethod
-    def of(pte: bytes, ptd: bytes | None) -> "OnDisk":
-        return OnDisk(Blob.write([memoryview(pte)]), Blob.write([memoryview(ptd)]) if ptd else None)
+    def read(self) -> tuple[bytes, bytes | None]:
+        return self.pte.read_bytes(0), self.ptd.read_bytes(0) if self.ptd else None
 
 
 def on_runtime(model: FloatModel, files: OnDisk) -> Run:

@@ -81,6 +81,8 @@ class Segmented(Interpreter):
         """What its checks have found."""
         self._faults: dict[tuple[str, int], Power] = defaultdict(Power)
         self._expected: dict[tuple[str, int], float] = defaultdict(float)
+        self._unweighed: list[tuple[Program, Sequence[Any], Sequence[Any]]] = []
+        """Checked calls, with their inputs and simulated outputs, whose rounding is not known."""
 
     def run(self, program: Program, inputs: Sequence[Any]) -> tuple[Any, ...]:
         if id(program) not in self._segments:  # there is one for each method
@@ -104,14 +106,26 @@ class Segmented(Interpreter):
 
         Two honest runs round apart, which gives twice the simulation's own noise; allow eight.
         """
+        # Each call's rounding excuses more, so it is found only while more is to be excused.
+        while self._unweighed:
+            segment, inputs, simulated = self._unweighed.pop(0)
+            outputs = [(segment.steps[0].name, n) for n in range(len(simulated))]
+            if not all(map(self._is_excused, outputs)):
+                unrounded = _Unrounded(self.contents).run(segment, inputs)
+                for output, *both in zip(outputs, simulated, unrounded, strict=True):
+                    self._expected[output] += Power.between(*both).noise
         worst_last = sorted(self._faults.items(), key=lambda item: -item[1].db)
         return {
             call: Divergence(
                 power.db, wrong=power.db < _RIGHT_DB or not self._expected[call, position]
             )
             for (call, position), power in worst_last
-            if power.noise > 8 * self._expected[call, position] + 1e-5 * power.signal
+            if not self._is_excused((call, position))
         }
+
+    def _is_excused(self, output: tuple[str, int]) -> bool:
+        power = self._faults[output]
+        return power.noise <= 8 * self._expected[output] + 1e-5 * power.signal
 
     def _split(self, program: Program) -> list[tuple[Program, Run]]:
         from hetq.upstream.runtime import lacking_kernels
@@ -149,7 +163,7 @@ class Segmented(Interpreter):
     def _check(self, segment: Program, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         call = segment.steps[0]
         simulated = Interpreter(self.contents).run(segment, inputs)
-        unrounded = _Unrounded(self.contents).run(segment, inputs)
+        self._unweighed.append((segment, inputs, simulated))
         body: Program = call.args[0].body
         for position, name in enumerate(segment.returned):
             result = body.outputs[segment.by_name[name].args[1]]
@@ -159,11 +173,10 @@ class Segmented(Interpreter):
                 torch.as_tensor(v[position]).double() - zero for v in (outputs, simulated)
             )
             self._faults[call.name, position] += Power.between(wanted, got)
-            rounding = Power.between(simulated[position], unrounded[position]).noise
             if any(getattr(s.value, "dtype", None) == torch.float16 for s in body.steps):
-                rounding += _HALF_NOISE * wanted.square().sum().item()
+                self._expected[call.name, position] += _HALF_NOISE * wanted.square().sum().item()
             # A fixed-point multiplier may land one step from where float arithmetic does.
-            self._expected[call.name, position] += rounding + wanted.numel() * step**2 / 8
+            self._expected[call.name, position] += wanted.numel() * step**2 / 8
 
 
 def _grid(last: Step | None) -> tuple[float, float]:

@@ -8,6 +8,8 @@ import torch
 
 from hetq.calibrate.statistics import HUGE
 
+_PIECE = 1 << 15
+
 
 def without_sentinels(wanted: torch.Tensor, got: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Both with zero wherever they agree on a sentinel, such as a mask's minus infinity."""
@@ -24,11 +26,18 @@ class Power:
 
     @staticmethod
     def between(reference: Any, value: Any) -> "Power":
-        wanted, got = torch.as_tensor(reference).double(), torch.as_tensor(value).double()
+        wanted, got = torch.as_tensor(reference), torch.as_tensor(value)
         if wanted.shape != got.shape:
             return Power(1.0, math.inf)
-        wanted, got = without_sentinels(wanted, got)
-        signal, noise = wanted.square().sum().item(), (wanted - got).square().sum().item()
+        signal = noise = 0.0
+        # In pieces that stay in the processor's cache, which is several times faster.
+        for pair in zip(wanted.flatten().split(_PIECE), got.flatten().split(_PIECE), strict=True):
+            one, other = (piece.double() for piece in pair)
+            if not (power := one.dot(one).item()) < HUGE**2:
+                one, other = without_sentinels(one, other)
+                power = one.dot(one).item()
+            error = one - other
+            signal, noise = signal + power, noise + error.dot(error).item()
         return Power(signal, noise) if math.isfinite(signal + noise) else Power(1.0, math.inf)
 
     def __add__(self, other: "Power") -> "Power":

@@ -104,7 +104,7 @@ class Running:
         bare, files, text = linked, None, self._data.text
         if self._runner.loads_pte:
             bare = replace(linked, program=Program({}, (), ()), extra=())
-            files = OnDisk.of(emitted.pte, emitted.ptd)
+            files = emitted.files
         ran = self._on_text(text, bare, files) if text else self._compare(bare, False, pte=files)
         if not self.halves or any(tally.error for tally in ran):
             return ran

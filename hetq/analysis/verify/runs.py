@@ -18,7 +18,7 @@ from hetq.ir.interpret import Interpreter, Watcher
 from hetq.ir.program import Step, Weight
 from hetq.ir.stored import Calls, StoredModel
 from hetq.ir.tensors import Contents
-from hetq.jobs.blobs import Blob
+from hetq.jobs.blobs import Blob, Parcel
 from hetq.jobs.job import Job, WorkerLost
 from hetq.jobs.worker import held, let_go
 from hetq.link.manifest import Manifest, manifest
@@ -58,9 +58,13 @@ def failed(error: Exception, call: int | None = None) -> Tally:
 
 @dataclass(frozen=True)
 class Emitted:
-    pte: bytes
+    pte: Parcel
     manifest: Manifest
-    ptd: bytes | None
+    ptd: Parcel | None
+
+    @property
+    def files(self) -> OnDisk:
+        return OnDisk(self.pte.unpack(), self.ptd and self.ptd.unpack())
 
 
 @dataclass(frozen=True)
@@ -79,13 +83,12 @@ class Emit(OnProgram):
                 program = replace(program, steps=tuple(map(backend.conversion, program.steps)))
             contents = self.linked.contents()
             made = executorch_program(program, contents, model, external=self.external)
-            return Emitted(
-                with_shared_constants(made.buffer),
-                manifest(made.executorch_program, model.each),
-                weights_file(made),
-            )
+            pte, ptd = with_shared_constants(made.buffer), weights_file(made)
+            listed = manifest(made.executorch_program, model.each)
         except Exception as error:
             return failed(error)
+        weights = Parcel.of([memoryview(ptd)]) if ptd else None
+        return Emitted(Parcel.of([memoryview(pte)]), listed, weights)
 
 
 @dataclass(frozen=True)

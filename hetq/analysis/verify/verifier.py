@@ -72,10 +72,10 @@ class Verifier:
         if tally.error or not emitted:
             return self._will_not_run(tally)
         accuracy = self._running.accuracy(tally)
-        pte, needs = emitted.pte, None
+        (pte, ptd), needs = emitted.files.read(), None
         if all(adapter.kind.deployable for adapter in self._running.adapters):
-            needs = needs_of(self._linked, emitted.manifest, len(pte) + len(emitted.ptd or b""))
-        if command and emitted.ptd:
+            needs = needs_of(self._linked, emitted.manifest, len(pte) + len(ptd or b""))
+        if command and ptd:
             raise InputError("A command is given only the .pte, so turn external_weights off.")
         if command and needs:
             device = OnDevice(command, self._engine, pte, needs, self._work)
@@ -83,7 +83,7 @@ class Verifier:
         found = self._judged(pte, accuracy, tally, explain)
         findings = *found.findings, *self._half_sums()
         return replace(
-            found, findings=findings, needs=needs, speaker=self._running.speaker, ptd=emitted.ptd
+            found, findings=findings, needs=needs, speaker=self._running.speaker, ptd=ptd
         )
 
     def _by_command(

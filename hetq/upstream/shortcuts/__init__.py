@@ -12,7 +12,7 @@ from types import ModuleType
 
 from hetq.upstream.patching import Misfit, wrapped
 
-_NAMES = ("codegen", "decomposing", "idle_work", "growth", "retracing", "checks")
+_NAMES = ("codegen", "decomposing", "idle_work", "growth", "retracing", "unchanged", "checks")
 
 
 @cache

@@ -8,6 +8,8 @@ from typing import Any, get_type_hints
 
 import numpy as np
 import torch
+from executorch.backends.xnnpack._passes import ConvertToSDPAPass, ConvertToUpsampleBilinear2d
+from executorch.backends.xnnpack.partition.graphs import bilinear_2d, sdpa
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer_utils
 from executorch.exir._serialize import _dataclass
@@ -20,6 +22,11 @@ from torch.fx.passes.infra.pass_base import PassResult
 from torchao.quantization.pt2e import HistogramObserver, qat_utils
 
 from hetq.upstream.patching import wrapped
+
+TRACED: list[Any] = [
+    (ConvertToUpsampleBilinear2d, "aten.upsample_bilinear2d.vec", bilinear_2d, "get_graphs_dict"),
+    (ConvertToSDPAPass, "aten.eq.Scalar", sdpa, "get_graphs"),
+]
 
 
 def _conv_bn(
@@ -93,12 +100,26 @@ def _materialized(original: Callable[[], None], modules_imported: int) -> None:
 _type_hints = lru_cache(maxsize=None)(get_type_hints)
 
 
+def _only_with(op: str, patterns: Any, name: str) -> Callable[..., Any]:
+    """For a pass that traces its patterns on first use. Each of them has `op`."""
+
+    def call(original: Callable[..., Any], owner: Any, module: fx.GraphModule) -> Any:
+        if any(getattr(node.target, "__name__", None) == op for node in module.graph.nodes):
+            return original(owner, module)
+        with wrapped(patterns, name, lambda _: {}):
+            return original(owner, module)
+
+    return call
+
+
 def _nothing(original: Callable[..., Any], *arguments: Any) -> None:
     return None
 
 
 def patches() -> Iterator[AbstractContextManager[None]]:
     yield wrapped(xnnpack_quantizer_utils, "_do_annotate_conv_bn", _conv_bn)
+    for converter, *pattern in TRACED:
+        yield wrapped(converter, "call", _only_with(*pattern))
     yield wrapped(qat_utils, "_fold_conv_bn_qat_helper", _qat_folding)
     yield wrapped(HistogramObserver, "_non_linear_param_search", _clip_range)
     yield wrapped(
