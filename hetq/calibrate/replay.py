@@ -51,6 +51,8 @@ def _replayed(
 ) -> Iterator[list[Any]]:
     run = stored, samples.given.digest, order
     known = {name: _kept.get((run, name), ()) for key, name in list(_kept) if key == run}
+    if len(order) == 1 and (place := samples.waypoints.get(order[0])):
+        known |= {name: [v.permute(axes)] for name, (v, axes) in place[0].mapped(place[1]).items()}
     calls = map(samples.__getitem__, order)
     rows, room = list[list[Any]](), _BYTES // 4
     for row in float_values(model, stored.contents(), names, calls, known, len(order) == 1):

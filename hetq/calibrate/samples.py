@@ -43,6 +43,10 @@ class Samples:
     """For each call, the extreme that it stands for, such as "at the largest size, x [1, 64]"."""
     untried: tuple[str, ...] = field(repr=False)
     """The extremes that could not be made, each with the reason."""
+    waypoints: Mapping[int, tuple[Blob, int]] = field(
+        default_factory=dict, repr=False, compare=False
+    )
+    """For a sample, where calibration has left the values of some steps. They only save time."""
 
     @property
     def count(self) -> int:

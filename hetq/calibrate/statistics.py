@@ -12,6 +12,7 @@ import torch
 from hetq.calibrate.margins import DRIFT, MARGIN, margins, rankings
 from hetq.calibrate.outputs import CHUNK, chunks, worth_keeping
 from hetq.calibrate.samples import Samples
+from hetq.calibrate.waypoints import folded, waypoints
 from hetq.ir import ops
 from hetq.ir.interpret import Watcher
 from hetq.ir.language import DECODE
@@ -127,7 +128,7 @@ def _spanning(one: np.ndarray | None, other: np.ndarray | None) -> np.ndarray | 
 
 @dataclass(frozen=True)
 class Calibrate(Job):
-    """The statistics of some of the samples, and what `FloatOutputs` would give for them."""
+    """Of some of the samples: statistics, what `FloatOutputs` would give, and waypoints."""
 
     stored: StoredModel
     samples: Samples
@@ -139,7 +140,7 @@ class Calibrate(Job):
         shares = chunks(model, samples.order, _TEXTS if model.language else CHUNK)
         return [Calibrate(stored, samples, some) for some in shares]
 
-    def __call__(self) -> tuple[dict[str, Stats], Parcel | None]:
+    def __call__(self) -> tuple[dict[str, Stats], Parcel | None, Parcel | None]:
         model = self.stored.model
         program, stats = model.program, dict[str, Stats]()
         same = _same_values(program)
@@ -150,6 +151,8 @@ class Calibrate(Job):
 
         ranked = rankings(model)
         axes, channels = _channel_axes(program), dict[str, Any]()
+
+        marks, passed = waypoints(model, len(self.samples.order)), list[dict[str, Any]]()
 
         def keep(name: str, value: Any) -> None:
             if (value := torch.as_tensor(value)).numel():
@@ -163,6 +166,8 @@ class Calibrate(Job):
                 rows = value[None].float()
                 ends = torch.stack([rows.amin([0, *others]), rows.amax([0, *others])])
                 channels[name] = _spanning(channels.get(name), ends.numpy())
+            if name in marks:
+                passed[-1][name] = folded(value)
             if name in ranked:
                 keep(name + MARGIN, margins(value, ranked[name]))
 
@@ -171,6 +176,7 @@ class Calibrate(Job):
         outputs, keeps = [], worth_keeping(model, self.samples)
         for position in self.positions:
             sample = self.samples[position]
+            passed.append({})
             before = calls.inputs(sample)
             for name, value in before.items():
                 observe(name, value)
@@ -185,7 +191,7 @@ class Calibrate(Job):
         stats = {name: replace(s, counts=s.counts.astype(np.float32)) for name, s in stats.items()}
         stats |= {name: stats[source] for name, source in same.items() if source in stats}
         stats = {name: replace(s, channels=channels.get(name)) for name, s in stats.items()}
-        return stats, Parcel.of(outputs) if keeps else None
+        return stats, Parcel.of(outputs) if keeps else None, Parcel.of(passed) if marks else None
 
 
 def combine(earlier: Mapping[str, Stats], later: Mapping[str, Stats]) -> dict[str, Stats]:

@@ -101,7 +101,7 @@ class Engine:
             batch = range(start, min(start + 8, len(jobs)))
             for index in batch:
                 if index not in self._observing:
-                    landed = partial(self._keep_outputs, jobs[index])
+                    landed = partial(self._keep_values, jobs[index])
                     flight = self.jobs.start(jobs[index], ALWAYS, "calibrating", landed)
                     self._observing[index] = flight
             flights = [self._observing[index] for index in batch]
@@ -109,7 +109,7 @@ class Engine:
                 work, report=lambda stage, done, _: work.report(stage, start + done, len(jobs))
             )
             try:
-                parts = [stats for stats, _ in self.jobs.wait(flights, counted, "calibrating")]
+                parts = [stats for stats, *_ in self.jobs.wait(flights, counted, "calibrating")]
             except Superseded:
                 raise
             except HetqError:
@@ -121,10 +121,15 @@ class Engine:
                     self._observing = {}
         return self._observed[1]
 
-    def _keep_outputs(self, job: Calibrate, outcome: tuple[Any, Any]) -> None:
-        if outputs := outcome[1]:
+    def _keep_values(self, job: Calibrate, outcome: tuple[Any, Any, Any]) -> None:
+        _, outputs, passed = outcome
+        if outputs:
             key = FloatOutputs(job.stored, job.samples, job.positions).key
             self.jobs.cache.put(key, outputs, wait=False)
+        if passed:
+            places = {position: (passed.unpack(), n) for n, position in enumerate(job.positions)}
+            with self._lock:
+                self.samples = replace(self.samples, waypoints={**self.samples.waypoints, **places})
 
     def predict(self, plan: Plan, requested: Mapping[str, str]) -> tuple[Partition, bool]:
         """The partition as far as it is known, and whether real lowerings vouch for all of it."""

@@ -27,7 +27,7 @@ from hetq.run.loop import OnDisk
 from hetq.run.runners import RUNNERS, runner_of, weakest
 from hetq.run.segments import half_arithmetic
 
-_REFERENCE_MACS = 4e9
+_REFERENCE_MACS = 6e9
 """A reference model is far slower than the runtime, so it first gets only this much work."""
 _REFERENCE_REPEATS = 64
 _SHARE = 4e10

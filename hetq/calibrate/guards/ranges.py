@@ -17,6 +17,8 @@ _SPREAD = 90
 _HEAVY_SPREAD = 300
 """A product in float costs much more than a sum does, so it has to be worse."""
 _SENTINEL = 1e4
+_MOST_KEYS = 512
+"""With more, an even share of the attention is under half a step of 8 bits."""
 _OUTLIER = 12
 """Times the RMS. Squared, as in a norm, it leaves typical values two of 256 levels."""
 
@@ -32,10 +34,17 @@ def at_8_bits(model: FloatModel, stats: Mapping[str, Stats]) -> Iterator[tuple[s
         if step.base == "scaled_dot_product_attention":
             if step.arguments.get("is_causal") or step.arguments.get("attn_mask"):
                 yield unit, "its mask would swamp the scores in 8 bits"
+            elif _keys(model.program, step) > _MOST_KEYS:
+                yield unit, "it attends to so many keys that 8 bits round most weights to zero"
         elif step.base in ops.NORMS and _has_outliers(seen):
             yield unit, variance
         elif step.origin in narrow and "pool" in step.base and not is_global_pool(step):
             yield unit, "a pool works on its input's scale, too coarse for this average in 8 bits"
+
+
+def _keys(program: Program, attention: Step) -> int:
+    key = attention.args[1]
+    return program.size((program.values[key.name] if isinstance(key, Ref) else key.spec).shape[-2])
 
 
 def _has_outliers(seen: Stats | None) -> bool:

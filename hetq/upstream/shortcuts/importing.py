@@ -19,8 +19,13 @@ class _Later(ModuleType):
     """Stands in for the compiler's module while one function is taken from it."""
 
     @staticmethod
-    def decompose_auto_functionalized(*args: Any) -> Any:
-        return import_module(_COMPILER).decompose_auto_functionalized(*args)
+    def decompose_auto_functionalized(graph: Any) -> None:
+        """It also drops unused attributes, and otherwise does nothing."""
+        if any(
+            "auto_functionalized" in str(node.target) or (node.op == "get_attr" and not node.users)
+            for node in graph.nodes
+        ):
+            import_module(_COMPILER).decompose_auto_functionalized(graph)
 
 
 @contextmanager

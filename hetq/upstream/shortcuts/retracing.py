@@ -3,20 +3,22 @@
 Here an op whose output type is already known is only copied.
 """
 
-import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import cache
+from inspect import getsource
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from executorch.exir.pass_base import ProxyValue, _ExportPassBase
 from torch import fx
+from torch.utils import _pytree as pytree
 
-from hetq.trees import map_leaves
 from hetq.upstream import inference
 from hetq.upstream.patching import wrapped
 
-_data, _node = operator.attrgetter("data"), operator.attrgetter("node")
+_SIMPLE = frozenset({int, float, bool, str, type(None), torch.dtype})
 
 
 def _run_node(original: Callable[..., Any], interpreter: Any, node: fx.Node) -> Any:
@@ -41,18 +43,17 @@ def _emit(
 ) -> ProxyValue:
     key = None
     if kind == "call_function":
-        values, named = map_leaves((args, kwargs), ProxyValue, _data)
+        values, sources, plain = _apart(args)
+        named, named_sources, plain_too = _apart(kwargs)
         key = inference.signature(target, values, named)
         # A pass that gives a node no metadata relies on the tracer to copy the current node's.
-        if key and "nn_module_stack" in meta and _is_plain((args, kwargs)):
+        if key and "nn_module_stack" in meta and plain and plain_too:
             value = inference.recall(key, owner.fake_tensor_mode, meta.data.get("val"))
             if value is not None:
                 graph = owner.tracer.graph
                 is_aten = isinstance(target, torch._ops.OpOverload)
                 name = graph._target_to_str(target.overloadpacket.__name__) if is_aten else None
-                node = graph.create_node(
-                    kind, target, *map_leaves((tuple(args), kwargs), ProxyValue, _node), name
-                )
+                node = graph.create_node(kind, target, tuple(sources), named_sources, name)
                 node.meta.update(meta.data, val=value, tensor_meta=None)
                 return ProxyValue(value, fx.Proxy(node, owner.tracer))
     interpreter = getattr(owner, "hetq_interpreter", None)
@@ -64,11 +65,42 @@ def _emit(
     return result
 
 
-def _is_plain(tree: Any) -> bool:
-    """Whether the tracer has nothing to convert, as it would a tensor or a module."""
-    if isinstance(tree, (tuple, list, dict)):
-        return all(map(_is_plain, tree.values() if isinstance(tree, dict) else tree))
-    return not isinstance(tree, (torch.Tensor, torch.nn.Module, fx.Proxy))
+def _apart(tree: Any) -> tuple[Any, Any, bool]:
+    """Its values, its nodes, and whether it has no tensor or module for the tracer to convert."""
+    values, nodes, plain = [], [], True
+    for each in tree.values() if isinstance(tree, dict) else tree:
+        value = node = each
+        if (kind := type(each)) is ProxyValue:
+            value, node = each.data, each.node
+        elif kind in _SIMPLE:
+            pass
+        elif isinstance(each, (tuple, list, dict)):
+            value, node, inner = _apart(each)
+            plain &= inner
+        elif isinstance(each, (torch.Tensor, torch.nn.Module, fx.Proxy)):
+            plain = False
+        values.append(value)
+        nodes.append(node)
+    if isinstance(tree, dict):
+        return dict(zip(tree, values, strict=True)), dict(zip(tree, nodes, strict=True)), plain
+    form = list if isinstance(tree, list) else tuple
+    return form(values), form(nodes), plain
+
+
+class _Unwarning:
+    """fx's own pytree, which it walks for each new node only to warn of a symbolic argument."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(pytree, name)
+
+    def tree_iter(self, tree: Any) -> Iterator[Any]:
+        return iter(())
+
+
+@cache
+def _walks_only_to_warn() -> bool:
+    uses = (getsource(each).count("tree_iter") for each in (fx.graph, fx.Graph.create_node))
+    return tuple(uses) == (1, 1)
 
 
 def _placeholder(
@@ -88,7 +120,9 @@ def _retrace(original: Callable[..., Any], owner: Any, *args: Any) -> Any:
         owner.hetq_interpreter = outer
 
 
-def patches() -> Iterator[AbstractContextManager[None]]:
+def patches() -> Iterator[AbstractContextManager[Any]]:
+    if _walks_only_to_warn():
+        yield patch.object(fx.graph, "pytree", _Unwarning())
     yield wrapped(_ExportPassBase, "call_submodule", _retrace)
     yield wrapped(_ExportPassBase, "_fx", _emit)
     yield wrapped(_ExportPassBase, "placeholder", _placeholder)
