@@ -157,7 +157,7 @@ def measure_drops(page: Page, process: psutil.Process, runs: int) -> None:
         page.keyboard.press(key)
         settle(page)
         report(f"Drop to painted prediction, {title}", drop_times(page, runs, 0), "ms")
-        workers = process.children()
+        workers = process.children(recursive=True)
         try:
             for worker in workers:
                 worker.suspend()

@@ -27,6 +27,7 @@ _PATIENCE = 3.0
 _STIRRING = 0.02
 """CPU seconds between two looks at a late job, under which it is not working."""
 _MOST_WORKERS = 8
+_FORKS = sys.platform == "linux"
 
 
 @dataclass
@@ -142,7 +143,7 @@ class Workers(Executor):
             self._changed.notify_all()
 
     def _start(self, *streams: Any) -> Any:
-        if sys.platform != "linux":
+        if not _FORKS:
             return nursery.start("hetq.jobs.worker", *streams)
         with self._changed:
             if not self._nursery or self._nursery.process.poll() is not None:

@@ -79,7 +79,7 @@ def test_two_workers_give_the_local_bytes_also_when_one_is_killed(machines, cold
         assert result.pte == wanted.pte is not None
         assert result.accuracy == wanted.accuracy
         assert sent.items() <= machines.blobs().items(), "a blob was sent again"
-        children = (c for w in machines.workers for c in psutil.Process(w.pid).children())
+        children = (c for w in machines.workers for c in psutil.Process(w.pid).children(True))
         mapped = {each.path for child in children for each in child.memory_maps()}
         assert not [path for path in mapped if f"hetq-scratch-{os.getpid()}-" in path]
     assert not machines.blobs()

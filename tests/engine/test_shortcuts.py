@@ -12,8 +12,10 @@ from torch import nn
 from torchao.quantization.pt2e import HistogramObserver
 
 import hetq
+from hetq.calibrate.replay import replayed
 from hetq.calibrate.statistics import Stats
 from hetq.compile.job import Lower
+from hetq.jobs.job import ALWAYS
 from hetq.jobs.pool import shared_workers
 from hetq.upstream.shortcuts import fitting, shortcuts
 
@@ -141,10 +143,49 @@ def test_a_thinned_tensor_gives_the_qparams_of_the_whole():
 def test_every_shortcut_fits_and_one_that_does_not_turns_itself_off(monkeypatch):
     from executorch.exir.backend import backend_api
 
+    later = "retracing", "unchanged", "checks"
+
     def names():
         return [module.__name__.rpartition(".")[2] for module in fitting.__wrapped__()]
 
-    assert names() == ["codegen", "decomposing", "idle_work", "growth", "retracing", "checks"]
+    assert names() == ["codegen", "decomposing", "idle_work", "growth", *later]
     monkeypatch.setattr(backend_api, "_create_partitions_in_graph_module", lambda module: None)
     monkeypatch.delattr(HistogramObserver, "_non_linear_param_search")
-    assert names() == ["codegen", "decomposing", "retracing", "checks"]
+    assert names() == ["codegen", "decomposing", *later]
+
+
+@pytest.mark.extras
+def test_each_pattern_that_is_not_traced_has_the_op_that_was_looked_for():
+    for _, op, patterns, name in import_module("hetq.upstream.shortcuts.idle_work").TRACED:
+        graphs = [pattern.graph for pattern in getattr(patterns, name)()]
+        assert graphs
+        assert all(op in {getattr(n.target, "__name__", "") for n in g.nodes} for g in graphs)
+
+
+def test_a_worker_reads_the_same_table_of_edge_operators():
+    table = "__import__('sys').modules['executorch.exir.dialects.edge._ops']._edge_dialect_info"
+    import_module("executorch.exir")
+    assert shared_workers().submit(eval, table).result() == eval(table) != {}
+
+
+def test_a_replay_from_a_waypoint_gives_the_float_models_values(cold_cache):
+    blocks = nn.ModuleList(nn.Linear(1024, 1024) for _ in range(3))
+
+    def forward(m, x):
+        x = x.transpose(1, 2) * 2  # so that the stream is not contiguous
+        for block in m.blocks:
+            x = x + block(x).relu()
+        return x
+
+    module, data = Net(forward, blocks=blocks), [(torch.randn(1, 1024, 512),) for _ in range(2)]
+    with hetq.open((module, data[0]), data, plan()) as project:
+        engine = project._now.engine
+        engine.calibrate(ALWAYS)
+        blob, place = engine.samples.waypoints[1]
+        assert list(blob[place]) == ["add", "add_1"]
+        [[value]] = replayed(engine.stored, engine.samples, ["linear_2"], [1])
+    with torch.no_grad():
+        x = data[1][0].transpose(1, 2) * 2
+        for block in blocks[:2]:
+            x = x + block(x).relu()
+        torch.testing.assert_close(value, blocks[2](x))

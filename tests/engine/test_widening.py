@@ -155,3 +155,22 @@ def test_a_low_constant_whose_value_matters_is_not_raised(function):
     inputs = torch.randn(4, 32) / 1e3, torch.arange(32) < 20
     result = verified((Net(function), inputs), "ethos-u")
     assert "kept-in-float" in kinds(result) and result.accuracy.sqnr_db > 20
+
+
+def test_attention_to_many_keys_is_widened():
+    inputs = torch.randn(1, 1, 4, 8), *torch.randn(2, 1, 1, 2048, 8)
+    case = Net(lambda m, q, k, v: F.scaled_dot_product_attention(q, k, v)), inputs
+    assert "so many keys" in kinds(verified(case, "ethos-u"))["widened"].message
+
+
+@pytest.mark.parametrize("backend", NPUS)
+def test_a_table_of_relative_positions_is_built_in(backend):
+    def forward(m, x):
+        apart = (torch.arange(16)[:, None] - torch.arange(16)).abs()
+        buckets = torch.where(apart < 4, apart, 4 + (apart.float() / 4).log().mul(2).long())
+        return x + m.bias(buckets)
+
+    case = Net(forward, bias=nn.Embedding(8, 4)), (torch.randn(16, 16, 4),)
+    result = verified(case, backend)
+    assert result.ok and result.accuracy.sqnr_db > 30
+    assert not [op for op in result.needs.operators if "log" in op or "where" in op]

@@ -1,10 +1,13 @@
 """Worker processes die, hang and get cancelled without harm, and never outlive their parent."""
 
+import gc
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import wait
 from pathlib import Path
 
 import numpy
@@ -14,15 +17,62 @@ import torch
 from support import Net, cnn, plan
 
 import hetq
+from hetq.jobs.blobs import Parcel
 from hetq.jobs.job import WorkerLost
 from hetq.jobs.pool import Workers, shared_workers
+
+
+def is_ours(pid):
+    return os.getpid() in [each.pid for each in psutil.Process(pid).parents()]
 
 
 def test_a_worker_that_is_killed_for_memory_says_so_and_is_replaced():
     workers = shared_workers()
     with pytest.raises(WorkerLost, match="lack of memory"):
         workers.submit(exec, "import os; os.kill(os.getpid(), 9)").result()
-    assert workers.submit(os.getppid).result() == os.getpid()
+    assert is_ours(workers.submit(os.getpid).result())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only there are workers forked")
+@pytest.mark.extras
+def test_workers_go_on_when_the_process_that_forks_them_is_killed(monkeypatch):
+    workers = Workers(1)
+    try:
+        psutil.Process(nursery := workers.submit(os.getppid).result()).kill()
+        assert workers.submit(sum, [1, 2]).result() == 3
+        monkeypatch.setenv("HETQ_TEST", "later")
+        with pytest.raises(WorkerLost):
+            workers.submit(os.abort).result()
+        assert workers.submit(os.getppid).result() != nursery
+        with pytest.raises(WorkerLost, match=r"crashed \(exit status 7\)"):
+            workers.submit(os._exit, 7).result()
+        assert workers.submit(os.getenv, "HETQ_TEST").result() == "later"
+    finally:
+        workers.shutdown()
+
+
+@pytest.mark.parametrize("platform", ["linux", pytest.param("darwin", marks=pytest.mark.extras)])
+def test_a_worker_that_cannot_import_its_stack_says_why(platform, tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("raise ImportError('no torch today')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("hetq.jobs.pool._FORKS", platform == "linux")
+    workers = Workers(1)
+    try:
+        with pytest.raises(WorkerLost, match="no torch today"):
+            workers.submit(sum, [1]).result()
+    finally:
+        workers.shutdown()
+
+
+def test_a_parcel_from_a_worker_is_a_file_that_goes_with_it():
+    parcel = shared_workers().submit(Parcel.of, [torch.arange(5)]).result()
+    copy, path = pickle.loads(pickle.dumps(parcel, 5)), Path(parcel.unpack().path)
+    assert parcel.unpack()[0].tolist() == [0, 1, 2, 3, 4] and path.exists()
+    del parcel
+    # The pool holds a job's outcome until its next one.
+    wait([shared_workers().submit(time.sleep, 0.1) for _ in range(2 * shared_workers().count)])
+    gc.collect()
+    assert not path.exists() and copy.unpack()[0].tolist() == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.extras
@@ -50,7 +100,7 @@ def test_a_killed_process_leaves_no_worker_and_its_scratch_files_are_swept(tmp_p
     (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
     with psutil.Popen([sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE) as parent:
         assert parent.stdout.readline() == b"busy\n"
-        while not (workers := parent.children()):
+        while len(workers := parent.children(recursive=True)) < 2:
             time.sleep(0.05)
         parent.kill()
     _, alive = psutil.wait_procs(workers, timeout=30)

@@ -1,8 +1,9 @@
 """Which jobs check a linked program, on which samples, and in what order."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from hetq.analysis import fitting
 from hetq.analysis.findings.custom import run_in_torch
@@ -20,6 +21,7 @@ from hetq.ir.program import Program
 from hetq.jobs.blobs import Blob, Parcel
 from hetq.jobs.job import Job, Work
 from hetq.jobs.scheduler import Flight
+from hetq.link.manifest import Manifest
 from hetq.link.program import Linked, alone, link
 from hetq.link.splice import step_name
 from hetq.results.accuracy import Accuracy, Evidence
@@ -43,6 +45,12 @@ def _first_calls(model: FloatModel, samples: Samples) -> list[int]:
     for call in range(samples.count if model.methods else 0):
         firsts.setdefault(model.called(samples[call])[0], call)
     return sorted({*range(min(most, samples.count)), *firsts.values()})
+
+
+class Written(NamedTuple):
+    pte: bytes
+    ptd: bytes | None
+    manifest: Manifest
 
 
 class Running:
@@ -79,7 +87,7 @@ class Running:
         found = data.accuracy(self._engine.model, tally, evidence)
         return found if self._data.text else replace(found, available=self._data.samples.count)
 
-    def run(self, all_samples: bool) -> tuple[Emitted | None, Tally]:
+    def run(self, all_samples: bool) -> tuple[Written | None, Tally]:
         """With `all_samples`, a reference model too gets every sample."""
         plan, whole, text = self._now.plan, self._runner.whole, self._data.text
         linked = link(self._engine, self._linked.partition.parts, self._linked.ends)
@@ -92,13 +100,16 @@ class Running:
             ran = self._compare(linked, all_samples, **how)
         if isinstance(emitted := self._wait([emitting], "linking")[0], Tally):
             return None, emitted
-        if whole or text:
-            ran = self._as_emitted(linked, emitted, all_samples)
+        with ThreadPoolExecutor(1) as reader:  # while the workers run it
+            reading = reader.submit(emitted.files.read)
+            if whole or text:
+                ran = self._as_emitted(linked, emitted, all_samples)
+            tallies = self._wait(list(trials.values()), "linking")
         checks = [
             replace(one, miscompiled={step_name(part, c): d for c, d in one.miscompiled.items()})
-            for part, one in zip(trials, self._wait(list(trials.values()), "linking"), strict=True)
+            for part, one in zip(trials, tallies, strict=True)
         ]
-        return emitted, Tally.sum([*checks, *ran])
+        return Written(*reading.result(), emitted.manifest), Tally.sum([*checks, *ran])
 
     def _as_emitted(self, linked: Linked, emitted: Emitted, all_samples: bool) -> list[Tally]:
         bare, files, text = linked, None, self._data.text

@@ -73,7 +73,7 @@ def _rounded(value: torch.Tensor, rounding: Step | None) -> torch.Tensor:
     if rounding is None:
         return value
     scale, zero, low, high = rounding.args[1:5]
-    return (((value / scale).round() + zero).clamp(low, high) - zero) * scale
+    return (value / scale).round_().clamp_(low - zero, high - zero).mul_(scale)
 
 
 def simulate(
@@ -131,7 +131,9 @@ class Simulate(Job):
                 if (pair := pairs.get(step.name)) is None:
                     return value
                 exact, rounded = floats[pair.tensor], _rounded(value, pair.rounding)
-                both = (each.clamp(min=pair.least) for each in (exact, rounded))
+                both = (
+                    x if pair.least == -math.inf else x.clamp(pair.least) for x in (exact, rounded)
+                )
                 powers[pair.ops, inner._reset] += Power.between(*both)
                 if self.node:
                     seen.append(torch.stack([exact.flatten(), rounded.flatten()]).float())

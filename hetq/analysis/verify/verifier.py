@@ -72,7 +72,7 @@ class Verifier:
         if tally.error or not emitted:
             return self._will_not_run(tally)
         accuracy = self._running.accuracy(tally)
-        (pte, ptd), needs = emitted.files.read(), None
+        pte, ptd, needs = emitted.pte, emitted.ptd, None
         if all(adapter.kind.deployable for adapter in self._running.adapters):
             needs = needs_of(self._linked, emitted.manifest, len(pte) + len(ptd or b""))
         if command and ptd:

@@ -43,6 +43,7 @@ DEMO = "demo:digits"
 _HEAD_START = 0.12
 """Seconds that lowering waits, so that the prediction is painted before the two compete."""
 _BURST = 0.2
+_LINK = "link"
 _PAUSE = 1.0
 """Seconds before work that nobody waits for. The next edit often comes sooner."""
 _PATIENCE = 1.5
@@ -286,24 +287,31 @@ class Studio:
         def build(project: "Project", revision: int) -> None:
             if not self.now.result:
                 self._repredict()
-            steps: dict[Step, Callable[..., Result]] = {
-                Step.LOWERED: partial(project.lower, fixes=False),
-                Step.LINKED: project.link,
-                Step.CHECKED: project.verify,
-            }
             time.sleep(_HEAD_START)
-            for step, work in steps.items():
-                if self.now.revision != revision:
-                    return
-                if step is Step.LOWERED:
-                    project.probe(self._verdicts_landed)
-                self._land(revision, step, work(lambda progress: self._report(revision, progress)))
+            if self.now.revision != revision:
+                return
+            project.probe(self._verdicts_landed)
+            report = partial(self._report, revision)
+            self._land(revision, Step.LOWERED, project.lower(report, fixes=False))
+
+            def verifying(progress: Progress) -> None:
+                report(progress)
+                # Once the workers are busy, so that showing the hand-offs does not delay them.
+                if progress.stage != "lowering" and self.now.revision == revision:
+                    self._start(_LINK, self._link)
+
+            if self.now.revision == revision:
+                self._land(revision, Step.CHECKED, project.verify(verifying))
             now = self.now
             accuracy = now.result.accuracy if now.result and now.revision == revision else None
             if accuracy and accuracy.partial:
                 self._start(MORE_SAMPLES, self._run_other_samples)
 
         self._start(BUILD, build)
+
+    def _link(self, project: "Project", revision: int) -> None:
+        if self.now.step is Step.LOWERED:
+            self._land(revision, Step.LINKED, project.link())
 
     def _run_other_samples(self, project: "Project", revision: int) -> None:
         """A reference model gave its first answer on a few. The figure improves as the rest run."""
@@ -401,7 +409,8 @@ class Studio:
                 # A delegate failed when it was run, and its ops have gone elsewhere.
                 asked = frozenset([BUILD])
                 self.now = replace(self.now, program=object(), asked=asked, answers={}, failures={})
-            self._update(step=step, result=result, progress=None)
+            progress = self.now.progress if step is Step.LINKED else None
+            self._update(step=step, result=result, progress=progress)
 
     def _update(self, **changes: Any) -> None:
         with self._lock:
