@@ -16,6 +16,7 @@ from hetq.calibrate.statistics import Calibrate, Stats, combine
 from hetq.compile.job import Lower
 from hetq.compile.lowerable import LowerableModel
 from hetq.errors import HetqError, Superseded
+from hetq.ir.program import Weight
 from hetq.ir.stored import Sample, StoredModel
 from hetq.jobs.blobs import release_pages
 from hetq.jobs.job import ALWAYS, Work, key_of
@@ -30,6 +31,9 @@ from hetq.results.result import Histogram, Preview
 
 _MENDABLE = ("raised", "crashed", "misfit")
 """By a change to the machine, and quick to try again."""
+_FEW = 4
+_BYTES_AS_A_UNIT = 1 << 20
+"""Of weights, which take about as long to lower as one op does."""
 
 
 @dataclass(frozen=True)
@@ -243,11 +247,10 @@ class Engine:
         self.calibrate(work)
         answers: dict[Region, Answer] = {}
         flights: dict[Region, Flight] = {}
-        # The largest first, and the rest in running order, in which workers replay the least.
-        wanted, due = set(regions), []
-        for region in sorted(
-            dict.fromkeys([*regions, *also]), key=lambda r: (r not in wanted, -(len(r.units) // 32))
-        ):
+        wanted, due, every = set(regions), [], dict.fromkeys([*regions, *also])
+        # The longest jobs first. Many go in running order, in which workers replay the least.
+        effort = self._effort if len(every) <= _FEW else lambda region: len(region.units) // 32
+        for region in sorted(every, key=lambda r: (r not in wanted, -effort(r))):
             if found := self._known(region, disk=True, failures=True):
                 answers[region] = found
             else:
@@ -260,6 +263,11 @@ class Engine:
         awaited = [region for region in regions if region in flights]
         landings = self.jobs.wait([flights[region] for region in awaited], work, stage)
         return answers | dict(zip(awaited, landings, strict=True))
+
+    def _effort(self, region: Region) -> int:
+        steps = (step for unit in region.units for step in self.model.steps[unit])
+        weights = [weight.spec for step in steps for weight in step.find(Weight)]
+        return len(region.units) + self.model.program.nbytes(weights) // _BYTES_AS_A_UNIT
 
     def _start(self, job: Lower, work: Work) -> Flight:
         def landed(answer: Answer) -> None:

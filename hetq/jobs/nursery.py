@@ -41,6 +41,7 @@ def _environment() -> dict[str, str]:
         # Large tensors reuse freed memory. New pages take longer to get than to fill.
         "MALLOC_MMAP_MAX_": "0",
         "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         # A fixed hash seed keeps the order of sets, and so the compiled bytes, the same.

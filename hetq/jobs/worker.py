@@ -139,7 +139,8 @@ def _with_collections_between(jobs: queue.SimpleQueue[bytes]) -> Iterator[bytes]
     """
     # glibc keeps what is freed, as the pool has asked it to.
     give_back = getattr(ctypes.CDLL(None) if sys.platform == "linux" else None, "malloc_trim", int)
-    size, littered = _own_bytes(), False
+    size = least = _own_bytes()
+    littered = False
     while True:
         try:
             yield jobs.get(timeout=1 if littered else None)
@@ -150,7 +151,8 @@ def _with_collections_between(jobs: queue.SimpleQueue[bytes]) -> Iterator[bytes]
             if _own_bytes() < size + _GROWTH:
                 continue
         gc.collect()
-        give_back(0)
+        if _own_bytes() > least + _GROWTH:  # or the next edit would wait for new pages
+            give_back(0)
         size, littered = _own_bytes(), getattr(_held, "entry", None) is not None
 
 

@@ -26,6 +26,9 @@ def layout(value: Any) -> Any:
             raise _Unkeyable
         return value.shape, value.stride(), value.dtype, value.storage_offset()
     if isinstance(value, (list, tuple)):
+        # Such as a scale for each channel.
+        if len(value) > 8 and set(map(type, value)) == {float}:
+            return float, tuple(value)
         return tuple(map(layout, value))
     if isinstance(value, (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, dict)):
         raise _Unkeyable

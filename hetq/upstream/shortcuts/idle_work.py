@@ -20,6 +20,7 @@ from torch._export import utils as export_utils
 from torch._export.passes import replace_view_ops_with_view_copy_ops_pass as view_ops
 from torch.fx.passes.infra.pass_base import PassResult
 from torchao.quantization.pt2e import HistogramObserver, qat_utils
+from torchao.quantization.pt2e.constant_fold import ConstantFolder
 
 from hetq.upstream.patching import wrapped
 
@@ -100,6 +101,11 @@ def _materialized(original: Callable[[], None], modules_imported: int) -> None:
 _type_hints = lru_cache(maxsize=None)(get_type_hints)
 
 
+def _unless_kept(original: Callable[..., Any], folder: Any, node: fx.Node) -> Any:
+    """It dequantizes each weight, and only then finds that this step is not to be folded."""
+    return folder.unknown_value if folder.is_impure(node) else original(folder, node)
+
+
 def _only_with(op: str, patterns: Any, name: str) -> Callable[..., Any]:
     """For a pass that traces its patterns on first use. Each of them has `op`."""
 
@@ -120,6 +126,7 @@ def patches() -> Iterator[AbstractContextManager[None]]:
     yield wrapped(xnnpack_quantizer_utils, "_do_annotate_conv_bn", _conv_bn)
     for converter, *pattern in TRACED:
         yield wrapped(converter, "call", _only_with(*pattern))
+    yield wrapped(ConstantFolder, "_deduce_value", _unless_kept)
     yield wrapped(qat_utils, "_fold_conv_bn_qat_helper", _qat_folding)
     yield wrapped(HistogramObserver, "_non_linear_param_search", _clip_range)
     yield wrapped(

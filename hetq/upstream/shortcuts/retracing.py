@@ -13,12 +13,14 @@ from unittest.mock import patch
 import torch
 from executorch.exir.pass_base import ProxyValue, _ExportPassBase
 from torch import fx
+from torch.fx.immutable_collections import immutable_list
 from torch.utils import _pytree as pytree
 
 from hetq.upstream import inference
 from hetq.upstream.patching import wrapped
 
 _SIMPLE = frozenset({int, float, bool, str, type(None), torch.dtype})
+_LISTS = frozenset({list, immutable_list})
 
 
 def _run_node(original: Callable[..., Any], interpreter: Any, node: fx.Node) -> Any:
@@ -41,13 +43,14 @@ def _emit(
     kwargs: Any,
     meta: Any,
 ) -> ProxyValue:
-    key = None
+    key, interpreter = None, getattr(owner, "hetq_interpreter", None)
     if kind == "call_function":
         values, sources, plain = _apart(args)
         named, named_sources, plain_too = _apart(kwargs)
         key = inference.signature(target, values, named)
         # A pass that gives a node no metadata relies on the tracer to copy the current node's.
-        if key and "nn_module_stack" in meta and plain and plain_too:
+        whole = "nn_module_stack" in meta or (interpreter and _is_own(meta, interpreter.node))
+        if key and whole and plain and plain_too:
             value = inference.recall(key, owner.fake_tensor_mode, meta.data.get("val"))
             if value is not None:
                 graph = owner.tracer.graph
@@ -56,13 +59,16 @@ def _emit(
                 node = graph.create_node(kind, target, tuple(sources), named_sources, name)
                 node.meta.update(meta.data, val=value, tensor_meta=None)
                 return ProxyValue(value, fx.Proxy(node, owner.tracer))
-    interpreter = getattr(owner, "hetq_interpreter", None)
     if interpreter is None:
         return original(owner, kind, target, args, kwargs, meta)
     with interpreter._set_current_node(interpreter.node):
         result = original(owner, kind, target, args, kwargs, meta)
     inference.remember(key, result.data)
     return result
+
+
+def _is_own(meta: Any, node: fx.Node) -> bool:
+    return meta.data.keys() == node.meta.keys() and meta.data.get("val") is node.meta.get("val")
 
 
 def _apart(tree: Any) -> tuple[Any, Any, bool]:
@@ -72,7 +78,7 @@ def _apart(tree: Any) -> tuple[Any, Any, bool]:
         value = node = each
         if (kind := type(each)) is ProxyValue:
             value, node = each.data, each.node
-        elif kind in _SIMPLE:
+        elif kind in _SIMPLE or (kind in _LISTS and _SIMPLE.issuperset(map(type, each))):
             pass
         elif isinstance(each, (tuple, list, dict)):
             value, node, inner = _apart(each)
