@@ -29,8 +29,8 @@ from hetq.upstream.runtime import load
 
 FLOORS = {
     "resnet18": (36, 44),
-    "vit": (28, 35),
-    "distilbert": (25, 30),
+    "vit": (30, 35),
+    "distilbert": (28, 32),
     "whisper_encoder": (25, 32),
 }
 FOUND: list[str] = []

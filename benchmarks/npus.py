@@ -28,6 +28,7 @@ from hetq.backends.qnn import libraries
 from hetq.ir import ops
 
 TARGETS = {"u85": {"backend": "ethos-u"}, "hexagon": {"backend": "qnn"}}
+MODELS = ["resnet18", "minilm", "distilbert", "deit_tiny", "dinov2", "t5_encoder"]
 Outcome = tuple[list[str], float]
 """The name of each op of the Edge graph, and the SQNR."""
 
@@ -72,8 +73,8 @@ def theirs(npu: str, scheme: str, module: Any, program: Any, data: Any) -> Outco
     return [ops.name_of(node.target) for node in nodes if node.op == "call_function"], db
 
 
-def ours(npu: str, scheme: str, guards: bool, program: Any, data: Any) -> Outcome | str:
-    target = TARGETS[npu] | {"quantization": scheme, "options": {"guards": guards}}
+def ours(npu: str, scheme: str, program: Any, data: Any) -> Outcome | str:
+    target = TARGETS[npu] | {"quantization": scheme}
     plan = {"targets": {"npu": target}, "default": "npu"}
     with hetq.open(program, data[0], plan, eval_data=data[1]) as project:
         if not (result := project.link()).ok:
@@ -96,7 +97,7 @@ def cells(outcome: Outcome | str, listed: bool) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["resnet18", "minilm"])
+    parser.add_argument("names", nargs="*", default=MODELS)
     parser.add_argument("--npu", action="append", choices=TARGETS)
     parser.add_argument("--scheme", action="append", choices=["int8", "a16w8"])
     parser.add_argument("--keep", type=Path, help="keep the vendors' results here, for a later run")
@@ -104,8 +105,8 @@ def main() -> None:
     given = parser.parse_args()
     logging.disable(logging.WARNING)
     scratch = tempfile.TemporaryDirectory()
-    print("| Model | NPU | The vendor's flow | hetq without guards | hetq |")
-    print("|---|---|--:|--:|--:|")
+    print("| Model | NPU | The vendor's flow | hetq |")
+    print("|---|---|--:|--:|")
     for name in given.names:
         module, example = getattr(models, name)()
         program = torch.export.export(module, example)
@@ -115,8 +116,7 @@ def main() -> None:
                 kept = Path(given.keep or scratch.name, f"{name}-{npu}-{scheme}.json")
                 if not kept.exists():
                     kept.write_text(json.dumps(theirs(npu, scheme, module, program, data)))
-                own = (ours(npu, scheme, guards, program, data) for guards in (False, True))
-                both = json.loads(kept.read_text()), *own
+                both = json.loads(kept.read_text()), ours(npu, scheme, program, data)
                 row = " | ".join(cells(each, given.ops) for each in both)
                 print(f"| {name} | {npu}, {scheme} | {row} |", flush=True)
 

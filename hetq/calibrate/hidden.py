@@ -38,7 +38,7 @@ def make_room(
             source = node.all_input_nodes[0]
             constant = source not in varying or "full" in str(source.target)
             read = any(marked.get(user) in masking for user in node.users)
-            if reads_one or (constant and read and seen.min_val <= MASKING):
+            if reads_one or (constant and read and _saw_a_mask(seen)):
                 holding.add(node)
                 _cover(seen, HIDDEN, 0)
             elif source in flags:
@@ -50,6 +50,10 @@ def handling(region: Program, masks: Masks, wide: Collection[str]) -> set[str]:
     """Those of the 16-bit steps that may apply a mask."""
     steps = (step for step in region.steps if step.name in wide)
     return {step.name for step in steps if step.name in masks.hiding or step.base == ATTENTION}
+
+
+def _saw_a_mask(observer: Any) -> bool:
+    return bool(observer.min_val <= MASKING)
 
 
 def _cover(observer: Any, low: float, high: float) -> None:

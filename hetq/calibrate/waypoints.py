@@ -35,7 +35,7 @@ def waypoints(model: FloatModel, calls: int) -> list[str]:
 
 def folded(value: Tensor) -> tuple[Tensor, list[int]]:
     """As it lies in memory, with the `permute` that undoes that. Kernels round by its layout."""
-    order = sorted(range(value.dim()), key=lambda axis: -value.stride(axis))
+    order = sorted(range(value.dim()), key=value.stride().__getitem__, reverse=True)
     return value.permute(order), [order.index(axis) for axis in range(value.dim())]
 
 

@@ -66,10 +66,11 @@ class Nursery:
         """A `Forked`, after the imports. If they fail, the dead nursery, whose words it copies."""
         with self._lock:
             try:
-                self._line.send((_environment(), os.getcwd()))  # noqa: PTH109
+                self._line.send(_environment())
                 socket.send_fds(self._socket, [b"."], [stdin, stdout, stderr.fileno()])
                 return Forked(self._line.recv(), self)
             except _GONE:
+                self.process.kill()
                 self.process.wait()
                 self._output.seek(0)
                 stderr.write(self._output.read())
@@ -121,19 +122,19 @@ def _serve() -> None:
                 os.close(stream)
             line.send(pid)
         line.close()
-        _become(streams, *request)
+        _become(streams, request)
         channel.close()
         worker.serve(tidy)
     os._exit(0)  # the parent is gone
 
 
-def _become(streams: Sequence[int], environment: dict[str, str], folder: str) -> None:
+def _become(streams: Sequence[int], environment: dict[str, str]) -> None:
     """As if the parent had started this process just now."""
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
     os.environ.update(environment)
-    os.chdir(folder)
+    os.chdir(f"/proc/{worker.client}/cwd")
     sys.path[:] = dict.fromkeys([*environment["PYTHONPATH"].split(os.pathsep), *sys.path])
     tempfile.tempdir = None
 

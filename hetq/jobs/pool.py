@@ -62,7 +62,7 @@ class _Process:
 
     def tell(self, message: list[bytes]) -> None:
         """Sends a job, or with an empty message asks the running job to stop."""
-        if message:
+        if message and self.alive():  # or its last words are all that there is to tell
             self._output.seek(0)
             self._output.truncate()
         with contextlib.suppress(OSError):  # `events` tells of a process that is gone

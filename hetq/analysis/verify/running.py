@@ -109,7 +109,8 @@ class Running:
             replace(one, miscompiled={step_name(part, c): d for c, d in one.miscompiled.items()})
             for part, one in zip(trials, tallies, strict=True)
         ]
-        return Written(*reading.result(), emitted.manifest), Tally.sum([*checks, *ran])
+        pte, ptd = reading.result()
+        return Written(pte, ptd, emitted.manifest), Tally.sum([*checks, *ran])
 
     def _as_emitted(self, linked: Linked, emitted: Emitted, all_samples: bool) -> list[Tally]:
         bare, files, text = linked, None, self._data.text

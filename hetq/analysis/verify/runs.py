@@ -64,7 +64,7 @@ class Emitted:
 
     @property
     def files(self) -> OnDisk:
-        return OnDisk(self.pte.unpack(), self.ptd and self.ptd.unpack())
+        return OnDisk(self.pte.unpack(), self.ptd.unpack() if self.ptd else None)
 
 
 @dataclass(frozen=True)

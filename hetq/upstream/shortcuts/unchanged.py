@@ -32,14 +32,15 @@ def _state(graph: fx.Graph) -> list[Any]:
 
 
 def _call(original: Callable[..., Any], owner: Any, module: fx.GraphModule) -> Any:
+    kind: Any = type(owner)
     before = getattr(module.graph, "hetq_retraced", None)
-    if before and _is_plain(type(owner)):
+    if before and _is_plain(kind):
         now = _state(module.graph)
         if len(now) == len(before) and all(a is b for a, b in zip(now, before, strict=True)):
             return PassResult(module, True)
     result = original(owner, module)
     graph = result.graph_module.graph
-    if _is_plain(type(owner)) and not graph.find_nodes(op="get_attr"):
+    if _is_plain(kind) and not graph.find_nodes(op="get_attr"):
         graph.hetq_retraced = _state(graph)
     return result
 
