@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from hetq.calibrate.guards.masks import ATTENTION, HIDDEN, MASKING, PASSING, Masks
+from hetq.calibrate.guards.masks import ATTENTION, MASKING, PASSING, Masks
 from hetq.calibrate.observers import can_pin, pin_range, varying_nodes
 from hetq.ir import ops
+from hetq.ir.ops import HIDDEN
 from hetq.ir.origin import origins
 from hetq.ir.program import Program
 

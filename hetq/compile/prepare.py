@@ -8,7 +8,7 @@ from torch import fx
 
 from hetq.backends import Backend
 from hetq.calibrate import hidden, observers
-from hetq.calibrate.guards.masks import HIDDEN, Masks, masks_of
+from hetq.calibrate.guards.masks import Masks, masks_of
 from hetq.calibrate.replay import replayed
 from hetq.compile.affine import with_kernels
 from hetq.compile.job import Lower
@@ -20,6 +20,7 @@ from hetq.compile.recovery.rows import LayerRows
 from hetq.compile.rewrites import Sample, for_quantizer, masks, rewritten
 from hetq.compile.rewrites.early import mask_value
 from hetq.compile.rewrites.embedding import with_integer_tables
+from hetq.ir.ops import HIDDEN
 from hetq.ir.program import Program, layer_weight
 from hetq.ir.tensors import Contents
 

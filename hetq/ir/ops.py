@@ -31,6 +31,8 @@ NORMS = frozenset(
 )
 GELU_IS_ZERO = -3.5
 """Under this input, to within a thousandth."""
+HIDDEN = -255.0
+"""As a mask, it switches a score off, and leaves the others steps of 0.01 in 16 bits."""
 CLAMPS = frozenset({"relu", "relu6", "hardtanh"})
 
 RESHAPES = frozenset(

@@ -133,6 +133,19 @@ def test_a_mask_that_calibration_never_uses_still_masks_on_the_npu(backend, name
 
 
 @pytest.mark.parametrize("backend", NPUS)
+def test_so_does_a_float_mask_that_is_an_input(backend):
+    q, k, v, _ = masked_attention()[1]
+    v[..., 30:, :] = 3 * torch.randn(16).sign()
+    mask = torch.zeros(32, 32).index_fill(1, torch.tensor([30, 31]), -math.inf)
+    used, unused = ((q / 20, k, v, each) for each in (mask, torch.zeros_like(mask)))
+    module = Net(lambda m, q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask[None, None]))
+    plan = {"targets": {"npu": {"backend": backend}}, "default": "npu"}
+    with hetq.open((module, used), [unused], plan, eval_data=[used]) as project:
+        result = project.verify()
+    assert len(result.delegates) == 1 and result.accuracy.sqnr_db > 30
+
+
+@pytest.mark.parametrize("backend", NPUS)
 @pytest.mark.parametrize("name", ["filled", "added"])
 def test_a_mask_may_come_from_the_cpu(backend, name):
     case = Net(lambda m, *given: MASKS[name](*given)), masked_attention()[1]

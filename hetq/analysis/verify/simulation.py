@@ -10,13 +10,14 @@ import torch
 
 from hetq.analysis.placed import PlacedModel
 from hetq.analysis.verify.tally import Evaluation
-from hetq.calibrate.guards.masks import HIDDEN, masks_of
+from hetq.calibrate.guards.masks import masks_of
 from hetq.calibrate.outputs import chunks
 from hetq.calibrate.samples import Samples
 from hetq.calibrate.statistics import HUGE
 from hetq.compile.engine import Engine
 from hetq.ir import ops
 from hetq.ir.interpret import Interpreter, Watcher
+from hetq.ir.ops import HIDDEN
 from hetq.ir.program import Program, Step, is_float
 from hetq.ir.stored import Calls
 from hetq.jobs.job import Job, Work

@@ -13,8 +13,6 @@ from torch import fx
 
 from hetq.ir import ops
 
-_HIDDEN = -255.0
-
 
 class MaskingQuantizer(QnnQuantizer):
     def transform_for_annotation(self, model: fx.GraphModule) -> fx.GraphModule:
@@ -22,7 +20,7 @@ class MaskingQuantizer(QnnQuantizer):
         scalar = torch.ops.aten.scalar_tensor.default
         for node in model.graph.find_nodes(op="call_function", target=scalar):
             if node.args[0] == -math.inf:
-                node.update_arg(0, _HIDDEN)
+                node.update_arg(0, ops.HIDDEN)
         model.recompile()
         return model
 

@@ -36,7 +36,9 @@ class Guards:
         scheme = adapter.kind.scheme_named(adapter.scheme)
         if scheme.is_narrow and not adapter.widens:
             return self.at_8_bits
-        return self._if_rewritten if scheme.static_type and adapter.fits_outliers else self.always
+        # A dynamic scheme quantizes no norm and no mask.
+        fits = scheme.dynamic or (scheme.static_type and adapter.fits_outliers)
+        return self._if_rewritten if fits else self.always
 
     def widened_on(self, adapter: Adapter) -> Mapping[str, str]:
         """The units that get 16 bits there, among others that have 8."""
@@ -56,11 +58,13 @@ def float_ops(model: FloatModel, contents: Contents, stats: Mapping[str, Stats])
     program = model.program
     always = _always(model, contents, stats)
     attention = (step.name for step in program.steps if step.base == ATTENTION)
-    cured = {*scalable_norms(program)}, {*masks_of(program, contents).hiding, *attention}
+    masks = set(masks_of(program, contents).hiding)
+    cured = {*scalable_norms(program)}, {*masks, *attention}
     fitted = always.keys() - _always(model, contents, stats, *cured) if always else set()
     decisions, sums = ruined_decisions(model, stats), growing_sums(program, stats)
     joins, state = uneven_joins(program, stats), slow_state(model, stats)
     narrow = {
+        "it handles a mask, which would swamp 8 bits": masks & program.by_name.keys(),
         "8 bits would change the index, class or test that is taken from it": decisions,
         "it handles parts of very different ranges, and 8 bits would erase the smaller": joins,
         "its values grow with a dynamic size, too far for one 8-bit scale": sums,

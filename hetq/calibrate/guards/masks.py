@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hetq.calibrate.guards.flow import CASTS, downstream
+from hetq.calibrate.guards.flow import CASTS, downstream, upstream
 from hetq.ir import ops
 from hetq.ir.program import Program, Ref, Step, Weight, is_float
 from hetq.ir.tensors import Contents
@@ -13,8 +13,6 @@ from hetq.trees import leaves
 
 MASKING = -30.0
 """A constant below this, on its way to a softmax or a maximum, is there to switch scores off."""
-HIDDEN = -255.0
-"""Low enough to switch a score off, and leaves the others steps of 0.01 in 16 bits."""
 ATTENTION = "scaled_dot_product_attention"
 PASSING = ops.MOVES | CASTS | {"add", "where", "masked_fill", "triu", "tril", "cat", "repeat"}
 """Ops that leave a hidden score hidden."""
@@ -24,26 +22,30 @@ _FILLS = {"where", "masked_fill", "full", "full_like", "new_full", "scalar_tenso
 @dataclass(frozen=True)
 class Masks:
     hiding: Collection[str] = ()
-    """The steps that hold such a constant, and those that pass it on."""
+    """The steps that hold such a constant, the inputs that are masks, and what passes them on."""
     flags: Collection[str] = ()
     """The steps that make the 0s and 1s by which one is multiplied."""
 
 
 def masks_of(program: Program, contents: Contents) -> Masks:
     harmless = set[str]()
-    for step in reversed(program.steps):
-        users = program.users[step.name]
-        ends = (_absorbs(u, step.name) or (_passes(u) and u.name in harmless) for u in users)
-        if _is_single(step) and step.name not in program.returned and all(ends):
-            harmless.add(step.name)
-    steps = map(program.by_name.__getitem__, harmless)
+    for name, value in reversed(program.values.items()):
+        users = program.users[name]
+        ends = (_absorbs(u, name) or (_passes(u) and u.name in harmless) for u in users)
+        if is_float(value) and value.dtype == torch.float32 and all(ends):
+            harmless |= {name} - {*program.returned}
+    steps = (step for step in program.steps if step.name in harmless)
     sources = [s for s in steps if any(n <= MASKING for n in _constants(s, program, contents))]
     flags = {name for step in sources for name in _flags(step, program) or ()}
-    return Masks(downstream(program, (step.name for step in sources), _passes), flags)
+    given = harmless & program.inputs.keys() & _making_attention_masks(program)
+    return Masks(downstream(program, [*given, *(step.name for step in sources)], _passes), flags)
 
 
-def _is_single(step: Step) -> bool:
-    return is_float(step.value) and step.value.dtype == torch.float32
+def _making_attention_masks(program: Program) -> set[str]:
+    masks = (step.arguments.get("attn_mask") for step in program.steps if step.base == ATTENTION)
+    names = {mask.name for mask in masks if isinstance(mask, Ref)}
+    passed_on = (name for name in names & program.by_name.keys() if _passes(program.by_name[name]))
+    return names | upstream(program, passed_on, _passes)
 
 
 def _passes(step: Step) -> bool:

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from hetq.calibrate.guards.masks import ATTENTION, HIDDEN
+from hetq.calibrate.guards.masks import ATTENTION
 from hetq.ir import ops
+from hetq.ir.ops import HIDDEN
 from hetq.ir.program import Program, Ref, Step, Weight, is_float
 from hetq.ir.tensors import Contents
 from hetq.trees import map_leaves
