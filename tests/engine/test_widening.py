@@ -187,3 +187,12 @@ def test_a_table_of_relative_positions_is_built_in(backend):
     result = verified(case, backend)
     assert result.ok and result.accuracy.sqnr_db > 30
     assert not [op for op in result.needs.operators if "log" in op or "where" in op]
+
+
+@pytest.mark.extras
+@on_hexagon
+@pytest.mark.parametrize("scheme", ["int8", "a16w8"])
+def test_a_norms_largest_bias_keeps_its_sign_on_hexagon(scheme):
+    norm = nn.LayerNorm(64).eval()
+    norm.bias.data[0] = 4
+    assert verified((norm, (torch.randn(16, 64),)), "qnn", scheme).accuracy.sqnr_db > 30

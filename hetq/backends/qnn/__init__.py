@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from hetq.backends import Backend, Scheme, WideningOptions, integer_scheme
@@ -22,6 +23,7 @@ Soc = Literal[
     "SAR2230P", "SSG2115P", "SSG2125P", "SW6100", "SXR1230P", "SXR2230P", "SXR2330P",
 ]  # fmt: skip
 _WIDTHS = {"int8": "use_8a8w", "a16w8": "use_16a8w", "a16w4": "use_16a4w"}
+_TOP_OF_A_BIAS = 2**31 - 256
 
 
 class QnnOptions(WideningOptions):
@@ -70,6 +72,12 @@ class _Quantizing(Backend):
 
         wide = self._quantizer(_WIDTHS["a16w8"]).default_quant_config
         quantizer.set_submodule_qconfig_list([(lambda node: is_wide(node, chosen), wide)])
+
+    def adjust(self, spec: Any, constant: bool) -> Any:
+        """2**31 - 1 rounds up in float32, so a norm's largest bias would wrap round to negative."""
+        if constant and (spec.quant_max or 0) > _TOP_OF_A_BIAS:
+            return replace(spec, quant_min=-_TOP_OF_A_BIAS, quant_max=_TOP_OF_A_BIAS)
+        return super().adjust(spec, constant)
 
     def rewrite(self, module: fx.GraphModule) -> list[tuple[fx.Node, str]]:
         from hetq.backends.qnn.repairs import convolve_batch_norms
