@@ -99,7 +99,7 @@ def _always(
             for value in leaves([program.values[name] for name in (step.name, *step.reads)])
             if is_float(value) and value.dtype != torch.float32
         ),
-        "its input has outliers, which leave nothing of a variance in 16 bits": (
+        "its input has extreme outliers, whose squares would swamp an integer range": (
             name for name in hopeless_norms(program, stats) if name not in norms
         ),
         "it computes exact whole numbers in float": exact(program),
