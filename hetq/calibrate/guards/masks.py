@@ -29,7 +29,7 @@ class Masks:
 
 def masks_of(program: Program, contents: Contents) -> Masks:
     harmless = set[str]()
-    for name, value in reversed(program.values.items()):
+    for name, value in reversed([*program.values.items()]):
         users = program.users[name]
         ends = (_absorbs(u, name) or (_passes(u) and u.name in harmless) for u in users)
         if is_float(value) and value.dtype == torch.float32 and all(ends):
