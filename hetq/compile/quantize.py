@@ -83,18 +83,17 @@ class RegionQuantizer(Quantizer):
 
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
         if model is self._top:
-            marked = self._origins = origins(model.graph)
+            self._origins = origins(model.graph) if self._hazards.widened else {}
             self._inner.annotate(model)
             with own_turn():
-                self._spare(model.graph)
+                self._spare(model.graph, marked := origins(model.graph))
             respecify(model.graph, self._backend.adjust)
             swamped = {*self._hazards.swamped}.intersection(self._hazards.spared)
             self._quantize_at_run_time(model, {n: o for n, o in marked.items() if o in swamped})
         return model
 
-    def _spare(self, graph: fx.Graph) -> None:
+    def _spare(self, graph: fx.Graph, marked: Mapping[fx.Node, str | None]) -> None:
         """Takes the annotations off the ops that stay in float."""
-        marked = origins(graph)
         for node, origin in marked.items():
             spec = getattr(node.meta.get(Q_ANNOTATION_KEY), "output_qspec", None)
             averages = "mean" in str(node.target) or "avg" in str(node.target)

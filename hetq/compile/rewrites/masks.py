@@ -7,6 +7,7 @@ A mask that hides nothing is left out, and equal ones are made once.
 
 from dataclasses import replace
 
+from hetq.calibrate.guards.masks import ATTENTION
 from hetq.compile.rewrites import constants
 from hetq.ir import ops
 from hetq.ir.float_model import FloatModel, foldable
@@ -17,12 +18,11 @@ from hetq.partition.answers import Verdicts
 
 WHAT = "its mask hides nothing, so it was left out"
 AGAIN = "an earlier op makes the same mask, so it is made once"
-_ATTENTION = "scaled_dot_product_attention"
 
 
 def made_once(region: Program) -> tuple[Program, dict[str, str]]:
     """With what each of the user's ops became."""
-    given = (step.arguments.get("attn_mask") for step in region.steps if step.base == _ATTENTION)
+    given = (step.arguments.get("attn_mask") for step in region.steps if step.base == ATTENTION)
     making = region.returning(mask for mask in given if isinstance(mask, Ref)).by_name
     firsts, same, steps = dict[str, Ref](), dict[Ref, Ref](), []
     for step in region.steps:
@@ -46,7 +46,7 @@ def built_in(
     region: Program, model: FloatModel, contents: Contents
 ) -> tuple[Program, dict[str, str]]:
     """With what each of the user's ops became."""
-    attends = [step for step in region.steps if step.base == _ATTENTION]
+    attends = [step for step in region.steps if step.base == ATTENTION]
     readers = (step for step in region.steps if step.name not in model.constant_tables)
     wanted = {*region.inputs, *(name for step in readers for name in step.reads)}
     if not (names := sorted(wanted & model.constant_tables)):
